@@ -1,0 +1,26 @@
+"""Fine-tune and pretrain mT5 and T5-PEGASUS.
+
+Names are imported on first use: the text side works without TensorFlow or Keras, and Keras must not be
+imported before the backend is chosen.
+"""
+
+import importlib
+from typing import Any
+
+_HOMES = {
+    "DataGenerator": "feed.generator",
+    "UserError": "errors",
+    "build_model": "training.builder",
+    "load_model": "training.builder",
+    "load_pairs": "text.pairs",
+    "load_tokenizer": "weights.load",
+    "pseudo_summaries": "text.pseudo_summary",
+    "score": "text.scores",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

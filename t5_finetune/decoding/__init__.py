@@ -1,0 +1,1 @@
+"""Greedy, beam and sampled generation over a step function."""

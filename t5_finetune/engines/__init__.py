@@ -1,0 +1,29 @@
+"""Devices, gradients, all-reduce and compilation, once for each backend."""
+
+import importlib
+import importlib.util
+import os
+import sys
+
+from t5_finetune.engines.base import Engine
+from t5_finetune.errors import UserError
+from t5_finetune.settings import Devices
+
+
+def choose_backend(backend: str | None) -> str:
+    """Fix Keras's backend, which is read once, when Keras is imported."""
+    loaded = sys.modules["keras"].backend.backend() if "keras" in sys.modules else None
+    backend = backend or loaded or os.environ.get("KERAS_BACKEND") or "tensorflow"
+    if backend not in ("tensorflow", "jax"):
+        raise UserError(f"Keras is set to {backend}. Set KERAS_BACKEND to tensorflow or jax.")
+    if loaded not in (None, backend):
+        raise UserError(f"Keras is already running on {loaded}. Set KERAS_BACKEND={backend} before importing it.")
+    if backend not in sys.modules and importlib.util.find_spec(backend) is None:
+        remedy = "Install the `jax` extra." if backend == "jax" else "Install it, or use --backend jax."
+        raise UserError(f"The {backend} engine needs the {backend} package. {remedy}")
+    os.environ["KERAS_BACKEND"] = backend
+    return backend
+
+
+def start_engine(devices: Devices) -> Engine:
+    return importlib.import_module(f"{__name__}.{choose_backend(devices.backend)}").start(devices)

@@ -1,0 +1,1 @@
+"""From text pairs to the arrays of a step. Only `dataset` imports TensorFlow."""

@@ -1,0 +1,149 @@
+"""Pretraining examples from a corpus of any size.
+
+The corpus is read in windows. A window's documents are shuffled and handed to workers in tasks; the examples of a
+group of tasks are shuffled again. A position is (epoch, window, group, example), so resuming reads one window and
+remakes one group.
+"""
+
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import chain, count, groupby
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+
+from t5_finetune.errors import UserError
+from t5_finetune.feed.encoded import Encoder
+from t5_finetune.feed.layout import Example, lengths_of
+from t5_finetune.feed.survey import SIDES, length_figures
+from t5_finetune.feed.updates import Update, batched
+from t5_finetune.text.corpus import Corpus, Place
+from t5_finetune.text.pseudo_summary import pseudo_summaries
+from t5_finetune.text.span_corruption import corrupt
+from t5_finetune.workers import parallel_map
+
+WINDOW_CHARACTERS = 16_000_000
+TASK_CHARACTERS = 100_000
+GROUP_TASKS = 32
+_HELD_SHARE = 0.05
+_HELD_EXAMPLES = 1000
+
+
+@dataclass(frozen=True)
+class Objective:
+    name: str
+    encoder: Encoder
+
+    def examples(self, document: str, random: np.random.Generator, cut: bool = True) -> list[Example]:
+        encoder, tokenizer = self.encoder, self.encoder.tokenizer
+        limits = encoder.max_source_length, encoder.max_target_length
+        if self.name == "span-corruption":
+            pairs = list(corrupt(document, tokenizer, *limits, random))
+        else:
+            most = limits if cut else (None, None)
+            pairs = [(tokenizer.encode(a, most[0]), tokenizer.encode(b, most[1])) for a, b in pseudo_summaries(document)]
+        return [(np.array(source, np.int32), np.array(target, np.int32)) for source, target in pairs]
+
+    def __call__(self, task: tuple[list[str], list[int]]) -> list[Example]:
+        random = np.random.default_rng(task[1])
+        return [example for document in task[0] for example in self.examples(document, random)]
+
+
+class _Group(NamedTuple):
+    epoch: int
+    window: Place
+    number: int
+    start: float  # shares of the epoch
+    end: float
+
+
+def _hash(document: str) -> int:
+    return xxhash.xxh3_64_intdigest(document.encode())
+
+
+def _tasks(documents: list[str]) -> list[list[str]]:
+    ends = np.cumsum([len(document) for document in documents]) // TASK_CHARACTERS
+    return [[documents[i] for i in task] for _, task in groupby(range(len(documents)), ends.__getitem__)]
+
+
+class CorpusFeed:
+    steps_per_epoch: int | None = None
+
+    def __init__(self, corpus: Corpus, objective: Objective, batch_size: int, seed: int, workers: int) -> None:
+        self._corpus, self._objective = corpus, objective
+        self._batch_size, self._seed, self._workers = batch_size, seed, workers
+        self.held: set[int] = set()
+        self.validation: list[Example] = []
+        self.figures = self._hold_out()
+        self.lengths = lengths_of(self.validation)
+        self.longest = objective.encoder.max_source_length, objective.encoder.max_target_length
+
+    def _hold_out(self) -> dict[str, Any]:
+        """Take validation documents from the first window. Training passes over them, and over their copies."""
+        window = next(self._corpus.windows(WINDOW_CHARACTERS, self._seed), None)
+        documents = list(dict.fromkeys(window.documents)) if window else []
+        random = np.random.default_rng(self._seed)
+        whole: list[Example] = []
+        for index in random.permutation(len(documents)):
+            if examples := self._objective.examples(documents[index], random)[: _HELD_EXAMPLES // 10]:
+                self.held.add(_hash(documents[index]))
+                self.validation += examples
+                whole += self._objective.examples(documents[index], random, cut=False)[: len(examples)]
+                if len(self.held) >= _HELD_SHARE * len(documents) or len(self.validation) >= _HELD_EXAMPLES:
+                    break
+        if not self.validation:
+            raise UserError(
+                "No training pair can be made from the start of this corpus. A pseudo-summary needs a document of "
+                "three sentences or more; if each line is one sentence, give --documents paragraphs."
+            )
+        encoder, figures = self._objective.encoder, {}
+        for index, limit in enumerate((encoder.max_source_length, encoder.max_target_length)):
+            unknown = sum(int((example[index] == encoder.tokenizer.unknown_id).sum()) for example in whole)
+            figures[SIDES[index]] = length_figures(lengths_of(whole)[:, index], limit, unknown)
+        return figures
+
+    def _work(self, epoch: int, place: Place, first_group: int, groups: deque[_Group]) -> Iterator[tuple[list[str], list[int]]]:
+        """One epoch's tasks. Each one's group is added to `groups` as it is handed out."""
+        for window in self._corpus.windows(WINDOW_CHARACTERS, self._seed + epoch, place):
+            seed = [self._seed, epoch, window.place.file, window.place.line]
+            order = np.random.default_rng(seed).permutation(len(window.documents))
+            tasks = _tasks([window.documents[i] for i in order if _hash(window.documents[i]) not in self.held])
+            shares = np.linspace(window.start, window.end, len(tasks) + 1).tolist()
+            for index in range(first_group * GROUP_TASKS, len(tasks)):
+                number = index // GROUP_TASKS
+                span = shares[number * GROUP_TASKS], shares[min((number + 1) * GROUP_TASKS, len(tasks))]
+                groups.append(_Group(epoch, window.place, number, *span))
+                yield tasks[index], [*seed, index]
+            first_group = 0
+
+    def _examples(self, epoch: int, place: Place, first_group: int, skip: int) -> Iterator[tuple[Example, Any, float]]:
+        groups: deque[_Group] = deque()
+        # A worker takes longer to start than a small corpus takes to process.
+        workers = self._workers if self._corpus.bytes > 10 * TASK_CHARACTERS else 0
+        results = parallel_map(self._objective, self._work(epoch, place, first_group, groups), workers)
+        for group, own in groupby(results, lambda _: groups.popleft()):
+            examples = list(chain.from_iterable(own))
+            order = np.random.default_rng([self._seed, epoch, group.window.line, group.number]).permutation(len(examples))
+            for done in range(skip + 1, len(examples) + 1):
+                share = group.start + (group.end - group.start) * done / len(examples)
+                yield examples[order[done - 1]], [epoch, list(group.window), group.number, done], share
+            skip = 0
+
+    def updates(self, position: Any) -> Iterator[Update]:
+        first_epoch, place, group, skip = position or (0, Place(), 0, 0)
+        for epoch in count(first_epoch):
+            batches = batched(self._examples(epoch, Place(*place), group, skip), self._batch_size)
+            batch = next(batches, None)
+            if batch is None:
+                raise UserError("The corpus is too small: once validation is held out, it gives no training pair.")
+            for following in chain(batches, [None]):
+                assert batch is not None
+                _, after, share = batch[-1]
+                if following is None:
+                    yield Update([item[0] for item in batch], [epoch + 1, list(Place()), 0, 0], epoch + 1)
+                else:
+                    yield Update([item[0] for item in batch], after, epoch + min(share, 0.9999))
+                batch = following
+            place, group, skip = Place(), 0, 0

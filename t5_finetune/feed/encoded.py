@@ -1,0 +1,114 @@
+"""A pair file, checked and tokenized once, and kept on disk so that its size does not matter."""
+
+import json
+import os
+import shutil
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import xxhash
+from filelock import FileLock
+
+from t5_finetune.console import say
+from t5_finetune.feed.layout import Example
+from t5_finetune.files import cache_folder, checksum, replacing_folder
+from t5_finetune.text.pairs import PairFile
+from t5_finetune.text.tokenizer import Tokenizer
+from t5_finetune.workers import default_workers, parallel_map
+
+_CACHE_VERSION = 1  # rises whenever a file could read or tokenize differently
+_KEPT_SECONDS = 14 * 24 * 3600
+_PARALLEL_BYTES = 20_000_000
+_CHUNK_CHARACTERS = 500_000
+# For each pair: tokens kept, tokens before cutting, and unknown tokens, on each side; and hashes of its text.
+_FACTS = np.dtype([("kept", "i4", 2), ("whole", "i4", 2), ("unknown", "i4", 2), ("source", "u8"), ("pair", "u8")])
+
+
+@dataclass(frozen=True)
+class Encoder:
+    tokenizer: Tokenizer
+    prefix: str
+    max_source_length: int
+    max_target_length: int
+
+    @property
+    def dtype(self) -> type:
+        return np.uint16 if self.tokenizer.vocab_size < 2**16 else np.uint32
+
+
+def _encode(encoder: Encoder, pairs: list[tuple[str, str]]) -> tuple[bytes, bytes]:
+    tokenizer = encoder.tokenizer
+    special, unknown = len(tokenizer.wrap([])), tokenizer.unknown_id
+    ids: list[int] = []
+    facts = []
+    for source, target in pairs:
+        a, b = tokenizer.ids(encoder.prefix + source), tokenizer.ids(target)
+        kept = tokenizer.wrap(a, encoder.max_source_length), tokenizer.wrap(b, encoder.max_target_length)
+        ids += kept[0]
+        ids += kept[1]
+        source_hash = xxhash.xxh3_64_intdigest(source.encode())
+        sizes = (len(kept[0]), len(kept[1])), (len(a) + special, len(b) + special), (a.count(unknown), b.count(unknown))
+        facts.append((*sizes, source_hash, xxhash.xxh3_64_intdigest(target.encode(), source_hash)))
+    return np.array(ids, encoder.dtype).tobytes(), np.array(facts, _FACTS).tobytes()
+
+
+def _chunks(file: PairFile) -> Iterator[list[tuple[str, str]]]:
+    chunk, size = [], 0
+    for source, references in file:
+        chunk.append((source, references[0]))
+        size += len(source) + len(references[0])
+        if size > _CHUNK_CHARACTERS:
+            yield chunk
+            chunk, size = [], 0
+    yield chunk
+
+
+def _write(file: PairFile, encoder: Encoder, workers: int | None, folder: Path) -> None:
+    large = file.path.stat().st_size > _PARALLEL_BYTES / (4 if file.path.suffix in (".gz", ".parquet") else 1)
+    if large:
+        say(f"Checking and tokenizing {file.path.name}; later runs reuse the result.")
+    workers = (default_workers() if workers is None else workers) if large else 0
+    with (folder / "ids").open("wb") as ids, (folder / "facts").open("wb") as facts:
+        for chunk_ids, chunk_facts in parallel_map(partial(_encode, encoder), _chunks(file), workers):
+            ids.write(chunk_ids)
+            facts.write(chunk_facts)
+    (folder / "notes.json").write_text(json.dumps(file.left_out()))
+
+
+class EncodedPairs:
+    def __init__(self, file: PairFile, encoder: Encoder, workers: int | None = None) -> None:
+        self.file, self.encoder = file, encoder
+        tokenizer = encoder.tokenizer
+        key = [_CACHE_VERSION, file.path.name, checksum(file.path), file.options.model_dump(), tokenizer.fingerprint]
+        key += [encoder.prefix, encoder.max_source_length, encoder.max_target_length]
+        cache = cache_folder("tokens")
+        folder = cache / xxhash.xxh3_128_hexdigest(json.dumps(key).encode())
+        with FileLock(cache / f"{folder.name[:2]}.lock"):
+            if not (folder / "ids").exists():
+                with replacing_folder(folder) as new:
+                    _write(file, encoder, workers, new)
+            os.utime(folder)
+        for other in cache.iterdir():
+            if other.is_dir() and time.time() - os.path.getmtime(other) > _KEPT_SECONDS:
+                shutil.rmtree(other, ignore_errors=True)
+        self.notes: list[str] = json.loads((folder / "notes.json").read_text())
+        self.facts = np.fromfile(folder / "facts", _FACTS)
+        self.lengths = self.facts["kept"]
+        self._starts = np.concatenate([[0], np.cumsum(self.lengths.sum(axis=1))])
+        self._ids: np.ndarray = np.memmap(folder / "ids", encoder.dtype, "r")
+
+    def __len__(self) -> int:
+        return len(self.facts)
+
+    def __getitem__(self, row: int) -> Example:
+        ids = np.array(self._ids[self._starts[row] : self._starts[row + 1]], np.int32)
+        return ids[: self.lengths[row, 0]], ids[self.lengths[row, 0] :]
+
+    @property
+    def fingerprint(self) -> str:
+        """Of the pairs, not of the file: saving it again in another form leaves this as it is."""
+        return xxhash.xxh3_64_hexdigest(self.facts["pair"].tobytes())

@@ -1,0 +1,76 @@
+"""Writes that a crash cannot leave half done, checksums, and the cache folder."""
+
+import hashlib
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, cast
+
+import platformdirs
+import xxhash
+
+from t5_finetune.errors import UserError
+
+
+def cache_folder(name: str) -> Path:
+    root = Path(os.environ.get("T5_FINETUNE_CACHE") or platformdirs.user_cache_dir("t5-finetune"))
+    root.mkdir(parents=True, exist_ok=True)
+    # Private: token ids give the user's text back, and compiled programs are code.
+    (root / name).mkdir(mode=0o700, exist_ok=True)
+    return root / name
+
+
+def checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, cast(Any, xxhash.xxh3_128)).hexdigest()
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def replace_text(path: Path, text: str) -> None:
+    partial = path.with_name(f".{path.name}.partial")
+    partial.write_text(text, encoding="utf-8")
+    _flush(partial)
+    partial.replace(path)
+
+
+@contextmanager
+def replacing_folder(path: Path, keep_as: Path | None = None) -> Iterator[Path]:
+    """Yield an empty folder that becomes `path` once it is whole and on disk.
+
+    What stood at `path` moves to `keep_as`, or is deleted last. A crash between the two renames leaves it there.
+    """
+    partial = path.with_name(f".{path.name}.partial")
+    old = keep_as or path.with_name(f".{path.name}.old")
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir(parents=True)
+    try:
+        yield partial
+        for written in [*partial.rglob("*"), partial]:
+            _flush(written)
+        if path.exists():
+            shutil.rmtree(old, ignore_errors=True)
+            path.rename(old)
+        partial.rename(path)
+        _flush(path.parent)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+    if keep_as is None:
+        shutil.rmtree(old, ignore_errors=True)
+
+
+@contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """`replacing_folder` for a path that the user names, which must hold nothing yet."""
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise UserError(f"{path} already exists. Name a new or empty folder.")
+    with replacing_folder(path.resolve()) as folder:
+        yield folder

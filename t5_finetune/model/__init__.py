@@ -1,0 +1,1 @@
+"""T5 as pure functions of named weights, on `keras.ops`."""

@@ -1,0 +1,89 @@
+"""A model's architecture, and the names and shapes of its weights. Imports no Keras."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt
+
+# hidden_dim, ffn_dim, heads, head_dim, layers in each stack
+SIZES = {"tiny": (64, 128, 4, 16, 2), "small": (512, 1024, 6, 64, 8), "base": (768, 2048, 12, 64, 12)}
+
+
+class ModelConfig(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    vocab_size: PositiveInt
+    hidden_dim: PositiveInt
+    ffn_dim: PositiveInt
+    heads: PositiveInt
+    head_dim: PositiveInt
+    encoder_layers: int = Field(gt=0, le=1000)
+    decoder_layers: int = Field(gt=0, le=1000)
+    gated: bool = True
+    tied: bool = False
+    position_buckets: int = Field(32, ge=4)
+    max_distance: PositiveInt = 128
+    norm_epsilon: float = 1e-6
+    start_id: int = 0
+    end_id: int = 1
+    # These separate bert4keras's function from Google's: see `as_function`.
+    activation: Literal["relu", "gelu_tanh", "gelu_erf", "silu"] = "gelu_tanh"
+    cross_position_bias: bool = False
+    scale_output: bool = False
+    attention_dropout: bool = True
+
+    @classmethod
+    def of_size(cls, size: str, vocab_size: int) -> "ModelConfig":
+        hidden_dim, ffn_dim, heads, head_dim, layers = SIZES[size]
+        return cls.model_validate(
+            {"vocab_size": vocab_size, "hidden_dim": hidden_dim, "ffn_dim": ffn_dim, "heads": heads}
+            | {"head_dim": head_dim, "encoder_layers": layers, "decoder_layers": layers}
+        )
+
+    def changed(self, **changes: Any) -> "ModelConfig":
+        return ModelConfig.model_validate(self.model_dump() | changes)
+
+    def as_function(self, function: str) -> "ModelConfig":
+        """The same weights as "google" or as "bert4keras" computes with them."""
+        bert4keras = function == "bert4keras"
+        gelu = "gelu_erf" if bert4keras else "gelu_tanh"
+        return self.changed(
+            activation=gelu if self.activation.startswith("gelu") else self.activation,
+            cross_position_bias=bert4keras,
+            scale_output=bert4keras or self.tied,
+            attention_dropout=not bert4keras,
+        )
+
+    def layers(self, stack: str) -> int:
+        return self.encoder_layers if stack == "encoder" else self.decoder_layers
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Every weight. Kernels are [inputs, outputs]; the last part of a name is the weight's role."""
+        hidden, inner = self.hidden_dim, self.heads * self.head_dim
+        attention = {"norm": (hidden,), **dict.fromkeys(("query", "key", "value"), (hidden, inner))}
+        ffn = {"norm": (hidden,), **dict.fromkeys(("gate", "up") if self.gated else ("up",), (hidden, self.ffn_dim))}
+        attention["out"], ffn["down"] = (inner, hidden), (self.ffn_dim, hidden)
+        shapes: dict[str, tuple[int, ...]] = {"embedding": (self.vocab_size, hidden)}
+        for stack, parts in (("encoder", ("self", "ffn")), ("decoder", ("self", "cross", "ffn"))):
+            shapes[f"{stack}.position_bias"] = (self.position_buckets, self.heads)
+            for layer in range(self.layers(stack)):
+                for part in parts:
+                    for name, shape in (ffn if part == "ffn" else attention).items():
+                        shapes[f"{stack}.{layer}.{part}.{name}"] = shape
+            shapes[f"{stack}.norm"] = (hidden,)
+        if not self.tied:
+            shapes["output"] = (self.vocab_size, hidden)
+        return shapes
+
+    def describe(self) -> str:
+        return (
+            f"width {self.hidden_dim}, {self.encoder_layers}+{self.decoder_layers} layers, "
+            f"{self.heads} heads of {self.head_dim}, vocabulary {self.vocab_size:,}; "
+            f"{'gated ' * self.gated}{self.activation}, {'tied' if self.tied else 'separate'} output matrix, "
+            f"output scale {'on' if self.scale_output else 'off'}, "
+            f"cross-attention position bias {'on' if self.cross_position_bias else 'off'}; "
+            f"start id {self.start_id}, end id {self.end_id}"
+        )
+
+
+def role(name: str) -> str:
+    return name.rpartition(".")[2]

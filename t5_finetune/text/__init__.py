@@ -1,0 +1,1 @@
+"""Readers, tokenizers, pretraining objectives and scores. Imports neither TensorFlow nor Keras."""

@@ -1,0 +1,1 @@
+"""The builder, the update, and a run with its checkpoints and report."""

@@ -1,0 +1,87 @@
+"""Our model folder: t5_finetune.json, weights.safetensors and the tokenizer's file."""
+
+import errno
+import json
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes  # noqa: F401  (teaches NumPy the bfloat16 that safetensors may hold)
+import safetensors.numpy
+
+from t5_finetune.errors import UserError, reading
+from t5_finetune.files import checksum
+from t5_finetune.model.config import ModelConfig
+from t5_finetune.settings import Decoding, Input
+from t5_finetune.weights.checkpoint import Checkpoint, Tensors, take_all
+
+FORMAT_VERSION = 1
+MANIFEST = "t5_finetune.json"
+WEIGHTS = "weights.safetensors"
+
+
+class Damaged(UserError):
+    pass
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    with reading(path, "a JSON object"):
+        return dict(json.loads(path.read_bytes()))
+
+
+def check_version(saved: dict[str, Any], path: Path) -> None:
+    if saved.get("format_version") != FORMAT_VERSION:
+        raise UserError(
+            f"{path} has format version {saved.get('format_version')}, and this release reads version "
+            f"{FORMAT_VERSION}. Upgrade t5-finetune."
+        )
+
+
+def read_tensors(path: Path) -> Tensors:
+    with reading(path, "safetensors"):
+        return safetensors.numpy.load_file(path)
+
+
+def write_tensors(tensors: Tensors, path: Path) -> None:
+    try:
+        safetensors.numpy.save_file(tensors, path, metadata={"format": "pt"})
+    except safetensors.SafetensorError as error:
+        raise OSError(errno.EIO, str(error), str(path)) from error
+
+
+def write(checkpoint: Checkpoint, folder: Path) -> None:
+    """Files that are already in `folder`, such as the optimizer's state, get a checksum too."""
+    write_tensors(checkpoint.tensors, folder / WEIGHTS)
+    if checkpoint.tokenizer:
+        checkpoint.tokenizer.save(folder)
+    manifest = {
+        "format_version": FORMAT_VERSION,
+        "config": checkpoint.config.model_dump(),
+        "input": checkpoint.input.model_dump(),
+        "decoding": checkpoint.decoding.model_dump(),
+        "checksums": {path.name: checksum(path) for path in sorted(folder.iterdir())},
+    }
+    (folder / MANIFEST).write_text(json.dumps(manifest, indent=2, ensure_ascii=False), encoding="utf-8")
+
+
+def verified_manifest(folder: Path, skip: tuple[str, ...] = ()) -> dict[str, Any]:
+    try:
+        manifest = read_json(folder / MANIFEST)
+    except UserError as error:
+        raise Damaged(f"{folder} is damaged: {error}") from error
+    check_version(manifest, folder / MANIFEST)
+    with reading(folder / MANIFEST, "a model's manifest"):
+        for name, expected in manifest["checksums"].items():
+            path = folder / Path(name).name
+            if name not in skip and (not path.is_file() or checksum(path) != expected):
+                raise Damaged(f"{folder} is damaged: {name} is missing, or is not as it was written.")
+    return manifest
+
+
+def read(folder: Path) -> Checkpoint:
+    manifest = verified_manifest(folder, skip=("optimizer.safetensors", "state.json"))
+    with reading(folder / MANIFEST, "a model's manifest"):
+        config = ModelConfig.model_validate(manifest["config"])
+        saved = Input.parse(manifest["input"]), Decoding.parse(manifest["decoding"])
+    naming = {name: (name, False) for name in config.shapes()}
+    tensors = take_all(read_tensors(folder / WEIGHTS), naming, config, folder)
+    return Checkpoint(config, tensors, None, *saved, origin="a t5-finetune model")
