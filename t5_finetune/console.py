@@ -1,10 +1,10 @@
 """Messages and progress bars. They go to standard error, which leaves standard output to results."""
 
+import re
 import time
 from types import TracebackType
 from typing import Self
 
-import regex
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
@@ -12,9 +12,9 @@ _console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft
 _PLAIN_LINE_SECONDS = 30
 
 
-def say(message: str) -> None:
+def say(message: str, result: bool = False) -> None:
     # Messages quote users' data, whose escape sequences must not drive the terminal.
-    _console.print(regex.sub(r"[\p{Cc}--[\n\t]]", "\ufffd", message, flags=regex.V1))
+    (print if result else _console.print)(re.sub("[\0-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", message))
 
 
 def excerpt(text: str, width: int = 100) -> str:

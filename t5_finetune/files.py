@@ -1,12 +1,13 @@
 """Writes that a crash cannot leave half done, checksums, and the cache folder."""
 
 import hashlib
+import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, cast
+from typing import IO, Any, cast
 
 import platformdirs
 import xxhash
@@ -35,11 +36,33 @@ def _flush(path: Path) -> None:
         os.close(descriptor)
 
 
-def replace_text(path: Path, text: str) -> None:
+@contextmanager
+def replacing_file(path: Path) -> Iterator[IO[str]]:
+    if path.exists() and not path.is_file():  # such as /dev/stdout
+        with path.open("w", encoding="utf-8") as file:
+            yield file
+        return
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.partial")
-    partial.write_text(text, encoding="utf-8")
-    _flush(partial)
-    partial.replace(path)
+    try:
+        with partial.open("w", encoding="utf-8") as file:
+            yield file
+        _flush(partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def replace_text(path: Path, text: str) -> None:
+    with replacing_file(path) as file:
+        file.write(text)
+
+
+def json_lines(rows: Iterable[dict[str, Any]]) -> str:
+    lines = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+    # JSON allows these as they are, but many readers end a line at them.
+    return lines.replace("\u2028", "\\u2028").replace("\u2029", "\\u2029").replace("\x85", "\\u0085")
 
 
 @contextmanager

@@ -40,7 +40,7 @@ def _work(item: Any) -> Any:
 
 
 def parallel_map(function: Callable[[Item], Result], items: Iterable[Item], workers: int) -> Generator[Result]:
-    """`map`, in order, a bounded distance ahead. `function` is sent to each worker once. No workers: in this process."""
+    """`map`, in order, a bounded distance ahead. `function` is sent once to each worker, if there are any."""
     if not workers:
         yield from map(function, items)
         return

@@ -26,7 +26,9 @@ class CachedDecoder:
         self._memories = [model.memory(layer, encoded, source) for layer in self._layers]
         self._output = model.output_matrix(weights)
         self._self_bias = model.bias(weights, "decoder", length, length)
-        self._cross_bias = model.bias(weights, "decoder", length, source_length) if model.config.cross_position_bias else None
+        self._cross_bias = (
+            model.bias(weights, "decoder", length, source_length) if model.config.cross_position_bias else None
+        )
 
     def empty_cache(self) -> Cache:
         config, slots = self._model.config, self._length * self._beams
@@ -54,7 +56,9 @@ class CachedDecoder:
         def to_self(stored: list[Tensor], projected: Tensor) -> Tensor:
             query, *new = model.grids(projected, side, 3)
             start = (0, 0, position * beams, 0)
-            key, value = (ops.reshape(ops.slice_update(old, start, x), old.shape) for old, x in zip(stored, new, strict=True))
+            key, value = (
+                ops.reshape(ops.slice_update(old, start, x), old.shape) for old, x in zip(stored, new, strict=True)
+            )
             layers.append([key, value])
             return to_flat(attend(query, key, value, self_bias, ancestors[:, None]), side)
 

@@ -14,9 +14,10 @@ from t5_finetune.decoding.cached import Cache, CachedDecoder
 from t5_finetune.decoding.search import Search
 from t5_finetune.engines.base import Engine, Variables
 from t5_finetune.errors import UserError
-from t5_finetune.feed.layout import Example, check_ids, lay_out, lengths_of, padded, padded_side, without_start
+from t5_finetune.feed.layout import Example, check_ids, lay_out, lengths_of, padded, without_start
 from t5_finetune.feed.planner import Planner, round_up
 from t5_finetune.feed.updates import batched
+from t5_finetune.model.attention import padded_side
 from t5_finetune.model.loss import batch_totals
 from t5_finetune.model.t5 import T5, Weights, logits
 from t5_finetune.settings import Decoding, Input
@@ -25,9 +26,11 @@ from t5_finetune.text.tokenizer import Tokenizer
 Tensor = Any
 
 
-def generate_ids(model: T5, tokenizer: Tokenizer, decoding: Decoding, weights: Weights, batch: Mapping[str, Any]) -> Tensor:
+def generate_ids(
+    model: T5, tokenizer: Tokenizer, decoding: Decoding, weights: Weights, batch: Mapping[str, Any]
+) -> Tensor:
     """[batch, outputs, max_length + 1]: the ids, then 1 where the model would rather have begun with a sentinel."""
-    source, config = batch["source"], model.config
+    source, config = padded_side(batch["source"]), model.config
     decoder = CachedDecoder(model, weights, source, batch["keys"].shape[1], decoding.max_length)
     sentinel = next((number for number in tokenizer.sentinel_ids if number < config.vocab_size), None)
 
@@ -35,11 +38,15 @@ def generate_ids(model: T5, tokenizer: Tokenizer, decoding: Decoding, weights: W
         scores, cache = decoder.step(tokens, position, cache)
         if sentinel is not None:
             first = scores[:, 0]
-            wanted = ops.cond(position == 0, lambda: first[:, sentinel] >= ops.max(first, axis=-1), lambda: cache["untuned"])
+            wanted = ops.cond(
+                position == 0, lambda: first[:, sentinel] >= ops.max(first, axis=-1), lambda: cache["untuned"]
+            )
             cache = cache | {"untuned": wanted}
         return scores, cache
 
-    search = Search(step, decoder.reorder, decoding, config.start_id, config.end_id, tokenizer.unwritten(config.vocab_size))
+    search = Search(
+        step, decoder.reorder, decoding, config.start_id, config.end_id, tokenizer.unwritten(config.vocab_size)
+    )
     live = ops.any(source["mask"], axis=1)
     ids, cache = search(decoder.empty_cache() | {"untuned": ops.zeros_like(live)}, live, batch["keys"])
     untuned = ops.broadcast_to(ops.cast(cache["untuned"], "int32")[:, None, None], (*ids.shape[:2], 1))
@@ -51,8 +58,10 @@ def hypotheses(decoding: Decoding) -> int:
 
 
 def padded_logits(model: T5, weights: Weights, batch: Mapping[str, Any]) -> Tensor:
-    scores = logits(model(weights, batch["source"], batch["target"]), model.output_matrix(weights))
-    return ops.reshape(scores, (*batch["target"]["mask"].shape, -1))
+    scores = logits(
+        model(weights, padded_side(batch["source"]), padded_side(batch["target"])), model.output_matrix(weights)
+    )
+    return ops.reshape(scores, (*batch["target"].shape, -1))
 
 
 class Predictor:
@@ -80,8 +89,10 @@ class Predictor:
         check_ids(np.concatenate([sources, targets], axis=1), self._model.config)
         replicas = len(self._engine.devices)
         spare = ((0, -len(sources) % replicas), (0, 0))
-        shares = zip(np.split(np.pad(sources, spare), replicas), np.split(np.pad(targets, spare), replicas), strict=True)
-        batches = [{"source": padded_side(source), "target": padded_side(target)} for source, target in shares]
+        shares = zip(
+            np.split(np.pad(sources, spare), replicas), np.split(np.pad(targets, spare), replicas), strict=True
+        )
+        batches = [{"source": source.astype(np.int32), "target": target.astype(np.int32)} for source, target in shares]
         return np.concatenate(self._run("logits", partial(padded_logits, self._model), batches))[: len(sources)]
 
     def loss(self, examples: Sequence[Example], batch_size: int) -> dict[str, float]:
@@ -97,7 +108,9 @@ class Predictor:
 
     def batch_size(self, decoding: Decoding) -> int:
         """Texts in one round over all devices, unless the user says otherwise."""
-        each = max(1, 256 // hypotheses(decoding)) if self._engine.on_gpu else max(1, min(32, 128 // hypotheses(decoding)))
+        each = (
+            max(1, 256 // hypotheses(decoding)) if self._engine.on_gpu else max(1, min(32, 128 // hypotheses(decoding)))
+        )
         return each * len(self._engine.devices)
 
     def _shape(self, decoding: Decoding, rows: int, length: int) -> tuple[int, int]:
@@ -112,7 +125,13 @@ class Predictor:
         return best
 
     def generate_ids(
-        self, sources: Sequence[Sequence[int]], tokenizer: Tokenizer, decoding: Decoding, batch_size: int | None = None, seed: int = 0, first: int = 0
+        self,
+        sources: Sequence[Sequence[int]],
+        tokenizer: Tokenizer,
+        decoding: Decoding,
+        batch_size: int | None = None,
+        seed: int = 0,
+        first: int = 0,
     ) -> list[list[list[int]]]:
         """For each source, its outputs up to the end token. `first` is the first source's number in the whole input."""
         config, replicas = self._model.config, len(self._engine.devices)
@@ -129,10 +148,13 @@ class Predictor:
             batches = []
             for share in shares:
                 # A sample depends on the seed and the text's number, not on its batch.
-                keys = [[xxhash.xxh32_intdigest(b"%d %d" % (first + i, n), seed) for n in range(hypotheses(decoding))] for i in share]
+                keys = [
+                    [xxhash.xxh32_intdigest(b"%d %d" % (first + i, n), seed) for n in range(hypotheses(decoding))]
+                    for i in share
+                ]
                 ids = padded([sources[index] for index in share], *shape)
                 check_ids(ids, config)
-                batches.append({"source": padded_side(ids), "keys": padded(keys, shape[0], hypotheses(decoding), np.uint32)})
+                batches.append({"source": ids, "keys": padded(keys, shape[0], hypotheses(decoding), np.uint32)})
             for share, generated in zip(shares, self._run(key, program, batches), strict=True):
                 for index, outputs in zip(share, generated.tolist(), strict=False):
                     untuned += outputs[0][-1]
@@ -142,10 +164,23 @@ class Predictor:
             say("This model wants to begin with a sentinel such as <extra_id_0>: it is untuned. Fine-tune it first.")
         return results
 
-    def generate(self, texts: Sequence[str], tokenizer: Tokenizer, settings: Input, decoding: Decoding, **options: Any) -> list[list[str]]:
-        """For each text, its outputs. An empty text has empty ones."""
-        sources = [tokenizer.encode(settings.prefix + text, settings.max_source_length) for text in texts]
-        return [
-            [tokenizer.decode(ids, text if decoding.restore else None) if text.strip() else "" for ids in outputs]
-            for text, outputs in zip(texts, self.generate_ids(sources, tokenizer, decoding, **options), strict=True)
+    def generate(
+        self,
+        texts: Sequence[str],
+        tokenizer: Tokenizer,
+        settings: Input,
+        decoding: Decoding,
+        batch_size: int | None = None,
+        seed: int = 0,
+        first: int = 0,
+    ) -> tuple[list[list[str]], int]:
+        """Each text's outputs, which are empty for an empty text; and how many texts were cut."""
+        whole = [tokenizer.ids(settings.prefix + text) for text in texts]
+        sources = [tokenizer.wrap(ids, settings.max_source_length) for ids in whole]
+        outputs = [
+            [tokenizer.decode(ids, text if decoding.restore else None) if text.strip() else "" for ids in own]
+            for text, own in zip(
+                texts, self.generate_ids(sources, tokenizer, decoding, batch_size, seed, first), strict=True
+            )
         ]
+        return outputs, sum(len(tokenizer.wrap(ids)) > settings.max_source_length for ids in whole)

@@ -37,7 +37,11 @@ class Search:
         `live` [batch] marks the rows that are not padding; `keys` [batch, beams or outputs] seed sampling.
         """
         decoding = self.decoding
-        sequences = self._append(ops.zeros((*keys.shape, 1 + decoding.max_length), "int32"), -1, self.start_id + ops.zeros(keys.shape, "int32"))
+        sequences = self._append(
+            ops.zeros((*keys.shape, 1 + decoding.max_length), "int32"),
+            -1,
+            self.start_id + ops.zeros(keys.shape, "int32"),
+        )
         state = {"position": ops.zeros((), "int32"), "cache": cache, "sequences": sequences}
         if decoding.beams > 1:
             none = ops.full(keys.shape, MASKED, "float32")
@@ -78,7 +82,11 @@ class Search:
             recent = ops.take(flat, ops.maximum(position - (size - 2) + offset, 0), axis=1)
             same = ops.logical_and(same, flat[:, offset : offset + count] == recent[:, None])
         cells = flat[:, size - 1 :] + ops.arange(batch * beams, dtype="int32")[:, None] * len(self.banned)
-        hits = ops.scatter(ops.reshape(cells, (-1, 1)), ops.reshape(ops.cast(same, "int32"), (-1,)), (batch * beams * len(self.banned),))
+        hits = ops.scatter(
+            ops.reshape(cells, (-1, 1)),
+            ops.reshape(ops.cast(same, "int32"), (-1,)),
+            (batch * beams * len(self.banned),),
+        )
         return ops.reshape(hits, (batch, beams, -1)) > 0
 
     def _sample(self, scores: Tensor, state: State) -> Tensor:

@@ -22,6 +22,7 @@ def choose_backend(backend: str | None) -> str:
         remedy = "Install the `jax` extra." if backend == "jax" else "Install it, or use --backend jax."
         raise UserError(f"The {backend} engine needs the {backend} package. {remedy}")
     os.environ["KERAS_BACKEND"] = backend
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     return backend
 
 

@@ -44,7 +44,9 @@ class Engine(ABC):
         """Make the backward pass recompute `function` instead of storing its activations."""
 
     @abstractmethod
-    def replicate(self, function: Callable[[Tree, Tree], Tensor], weights: Variables) -> Callable[[Sequence[Tree]], list]:
+    def replicate(
+        self, function: Callable[[Tree, Tree], Tensor], weights: Variables
+    ) -> Callable[[Sequence[Tree]], list]:
         """Compile function(weights, batch). The result takes a batch for each replica and runs them side by side."""
 
     @abstractmethod

@@ -62,7 +62,9 @@ class JaxEngine(Engine):
         # Without check_vma, gradients stay on their replica instead of being summed in every pass.
         return jax.shard_map(local, mesh=self.mesh, in_specs=(P(), _SPLIT), out_specs=_SPLIT, check_vma=False)
 
-    def replicate(self, function: Callable[[Tree, Tree], Tensor], weights: Variables) -> Callable[[Sequence[Tree]], list]:
+    def replicate(
+        self, function: Callable[[Tree, Tree], Tensor], weights: Variables
+    ) -> Callable[[Sequence[Tree]], list]:
         program = jax.jit(self.on_each(function))
         return lambda batches: list(np.asarray(program(self.placed(weights), self.stacked(batches))))
 

@@ -72,7 +72,9 @@ class TensorFlowEngine(Engine):
                 results.append(concrete(*own))
         return results
 
-    def replicate(self, function: Callable[[Tree, Tree], Tensor], weights: Variables) -> Callable[[Sequence[Tree]], list]:
+    def replicate(
+        self, function: Callable[[Tree, Tree], Tensor], weights: Variables
+    ) -> Callable[[Sequence[Tree]], list]:
         copies = self.copies(weights)
         program = _graph(lambda variables, batch: function(_read(variables), batch), jit_compile=True)
         return _graph(lambda batches: self.on_each(program, list(zip(copies, batches, strict=True))))
@@ -153,7 +155,9 @@ def start(devices: Devices) -> Engine:
     tf.config.experimental.enable_tensor_float_32_execution(False)
     chosen, visible = [physical[number] for number in numbers], tf.config.get_visible_devices("GPU")
     if len(tf.config.list_logical_devices("CPU")) < cpus or not set(chosen) <= set(visible):
-        raise UserError("TensorFlow has already started with other devices. Build the model before any other use of it.")
+        raise UserError(
+            "TensorFlow has already started with other devices. Build the model before any other use of it."
+        )
     if not chosen:
         has_bfloat16 = bool(cpu_features() & {"avx512_bf16", "amx_bf16"})
         return TensorFlowEngine([f"/CPU:{number}" for number in range(cpus)], False, has_bfloat16)

@@ -43,7 +43,9 @@ class Objective:
             pairs = list(corrupt(document, tokenizer, *limits, random))
         else:
             most = limits if cut else (None, None)
-            pairs = [(tokenizer.encode(a, most[0]), tokenizer.encode(b, most[1])) for a, b in pseudo_summaries(document)]
+            pairs = [
+                (tokenizer.encode(a, most[0]), tokenizer.encode(b, most[1])) for a, b in pseudo_summaries(document)
+            ]
         return [(np.array(source, np.int32), np.array(target, np.int32)) for source, target in pairs]
 
     def __call__(self, task: tuple[list[str], list[int]]) -> list[Example]:
@@ -104,7 +106,9 @@ class CorpusFeed:
             figures[SIDES[index]] = length_figures(lengths_of(whole)[:, index], limit, unknown)
         return figures
 
-    def _work(self, epoch: int, place: Place, first_group: int, groups: deque[_Group]) -> Iterator[tuple[list[str], list[int]]]:
+    def _work(
+        self, epoch: int, place: Place, first_group: int, groups: deque[_Group]
+    ) -> Iterator[tuple[list[str], list[int]]]:
         """One epoch's tasks. Each one's group is added to `groups` as it is handed out."""
         for window in self._corpus.windows(WINDOW_CHARACTERS, self._seed + epoch, place):
             seed = [self._seed, epoch, window.place.file, window.place.line]
@@ -125,7 +129,9 @@ class CorpusFeed:
         results = parallel_map(self._objective, self._work(epoch, place, first_group, groups), workers)
         for group, own in groupby(results, lambda _: groups.popleft()):
             examples = list(chain.from_iterable(own))
-            order = np.random.default_rng([self._seed, epoch, group.window.line, group.number]).permutation(len(examples))
+            order = np.random.default_rng([self._seed, epoch, group.window.line, group.number]).permutation(
+                len(examples)
+            )
             for done in range(skip + 1, len(examples) + 1):
                 share = group.start + (group.end - group.start) * done / len(examples)
                 yield examples[order[done - 1]], [epoch, list(group.window), group.number, done], share

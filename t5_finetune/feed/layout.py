@@ -34,7 +34,10 @@ class Shape(NamedTuple):
 
 def without_start(examples: Sequence[Example], config: ModelConfig) -> list[Example]:
     """Targets as labels. T5-PEGASUS's begin with the start token, [CLS], which is fed but not predicted."""
-    return [(source, target[1:] if len(target) > 1 and target[0] == config.start_id else target) for source, target in examples]
+    return [
+        (source, target[1:] if len(target) > 1 and target[0] == config.start_id else target)
+        for source, target in examples
+    ]
 
 
 def lengths_of(examples: Sequence[Example]) -> np.ndarray:
@@ -84,11 +87,6 @@ def lay_out(
     first = target["cell"] % shape.target_length == 0
     target["ids"] = np.where(first, config.start_id, np.roll(target["ids"], 1)).astype(np.int32)
     return {"source": source, "target": target, "labels": labels}
-
-
-def padded_side(ids: np.ndarray) -> Batch:
-    """A side that keeps its padding, from [rows, length] ids. A row ends at its last id that is not 0."""
-    return {"ids": ids.astype(np.int32).ravel(), "mask": np.cumsum(ids[:, ::-1] != 0, axis=1)[:, ::-1] > 0}
 
 
 def padded(sequences: Sequence[Any], rows: int = 0, length: int = 0, dtype: type = np.int32) -> np.ndarray:

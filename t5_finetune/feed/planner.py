@@ -89,6 +89,8 @@ class Planner:
             if length > getattr(self.shapes[0], f"{side}_length"):
                 room = round_up(length, 2)
                 self.shapes = [
-                    shape._replace(**{f"{side}_length": room, f"{side}_tokens": max(room, getattr(shape, f"{side}_tokens"))})
+                    shape._replace(
+                        **{f"{side}_length": room, f"{side}_tokens": max(room, getattr(shape, f"{side}_tokens"))}
+                    )
                     for shape in self.shapes
                 ]

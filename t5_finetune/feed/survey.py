@@ -47,15 +47,18 @@ def survey(pairs: EncodedPairs, training: EncodedPairs | None = None) -> dict[st
     return figures
 
 
-def describe(figures: dict[str, Any]) -> str:
+def describe_lengths(figures: dict[str, Any], unit: str = "tokens") -> str:
+    lengths = f"{unit}: mean {figures['mean']:.0f}, longest {figures['longest']:,}"
+    if unit != "tokens":
+        return lengths
+    return f"{lengths}; {figures['cut']:.1%} of rows are cut at {figures['limit']}; {figures['unknown']:.2%} unknown"
+
+
+def describe(figures: dict[str, Any], unit: str = "tokens") -> str:
     lines = [f"{figures['file']}: {figures['rows']:,} pairs, {figures['duplicates']:,} of them duplicates"]
     for side in SIDES:
-        own = figures[side]
-        lines += [
-            f"  {side}: column {figures['columns'][side]!r}, such as: {excerpt(figures['example'][side], 70)}",
-            f"          tokens: mean {own['mean']:.0f}, longest {own['longest']:,}; {own['cut']:.1%} of rows are cut "
-            f"at {own['limit']}; {own['unknown']:.2%} unknown",
-        ]
+        lines.append(f"  {side}: column {figures['columns'][side]!r}, such as: {excerpt(figures['example'][side], 70)}")
+        lines.append(f"          {describe_lengths(figures[side], unit)}")
     if "overlap" in figures:
         lines.append(f"  overlap: {figures['overlap']:,} of these sources also stand in the training data")
     return "\n".join(lines + [f"  {note}" for note in figures["notes"]])

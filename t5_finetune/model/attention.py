@@ -26,6 +26,13 @@ def _permute(values: Tensor, index: Tensor, inverse: Tensor) -> tuple[Tensor, An
     return _rows(values, index), lambda upstream: (_rows(upstream, inverse), None, None)
 
 
+def padded_side(ids: Tensor) -> Side:
+    """A side that keeps its padding, from [batch, length] ids. A row ends at its last id that is not 0."""
+    positions = ops.arange(1, ids.shape[1] + 1, dtype="int32")
+    lengths = ops.max(ops.where(ids != 0, positions, 0), axis=1, keepdims=True)
+    return {"ids": ops.reshape(ops.cast(ids, "int32"), (-1,)), "mask": positions <= lengths}
+
+
 def to_grid(flat: Tensor, side: Side, head_dim: int) -> Tensor:
     """[tokens, heads * head_dim] to [batch, heads, length, head_dim]."""
     if "cell" in side:
@@ -58,7 +65,9 @@ def position_bias(table: Tensor, queries: int, keys: int, config: ModelConfig, b
     one_hot = np.eye(config.position_buckets, dtype=np.float32)[buckets]
     by_offset = ops.einsum("bh,ob->ho", table, one_hot)  # [heads, offsets + 1]
     # Rows that repeat with period offsets + 1, read with period offsets, each start one place later.
-    repeated = ops.reshape(ops.broadcast_to(by_offset[:, None], (config.heads, queries, offsets + 1)), (config.heads, -1))
+    repeated = ops.reshape(
+        ops.broadcast_to(by_offset[:, None], (config.heads, queries, offsets + 1)), (config.heads, -1)
+    )
     return ops.reshape(repeated[:, : queries * offsets], (config.heads, queries, offsets))[:, :, queries - 1 :]
 
 

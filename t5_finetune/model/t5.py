@@ -79,7 +79,9 @@ class T5:
             inner = activation(projected)
         return ops.cast(self._drop(inner, keys, 3), self.dtype)
 
-    def layer(self, weights: Weights, hidden: Tensor, attention: Mapping[str, Attention], keys: Tensor = None) -> Tensor:
+    def layer(
+        self, weights: Weights, hidden: Tensor, attention: Mapping[str, Attention], keys: Tensor = None
+    ) -> Tensor:
         """One layer. `attention` has "self" and, in the decoder, "cross"; callers decide where keys come from."""
         for site, (part, mix) in enumerate({**attention, "ffn": partial(self._activate, keys)}.items()):
             normed = ops.cast(self._norm(hidden, weights[f"{part}.norm"]), self.dtype)

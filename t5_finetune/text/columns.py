@@ -60,7 +60,9 @@ def _listing(names: list[str]) -> str:
     return "Its columns are " + ", ".join(f'"{excerpt(name, 30)}"' for name in names[:40] if name) + "."
 
 
-def _by_name(names: list[str], used: list[int], options: Reading, targets: bool, path: object, ask: str) -> dict[str, int]:
+def _by_name(
+    names: list[str], used: list[int], options: Reading, targets: bool, path: object, ask: str
+) -> dict[str, int]:
     given = {"source": options.source_column, "target": options.target_column}
     sides = ["source", "target"] if targets else ["source"]
     chosen = {side: _given(names, name, path) for side in sides if (name := given[side]) is not None}
@@ -72,7 +74,9 @@ def _by_name(names: list[str], used: list[int], options: Reading, targets: bool,
         free = [index for index in used if index not in chosen.values()]
         fits = [index for index in free if fold(names[index]) in {*_USUAL[side].split(), *_EITHER}]
         other_side = "target" if side == "source" else "source"
-        if other_side not in chosen and not any(fold(names[i]) in _USUAL[other_side].split() for i in set(free) - set(fits)):
+        if other_side not in chosen and not any(
+            fold(names[i]) in _USUAL[other_side].split() for i in set(free) - set(fits)
+        ):
             fits = [index for index in fits if fold(names[index]) not in _EITHER] or fits
         if len(fits) > 1:
             raise UserError(f"{path} has several columns that could be the {side}: {[names[i] for i in fits]}. {ask}")
@@ -130,7 +134,9 @@ def _headerless_pair(rows: list[list[Any]], used: list[int], path: object) -> di
     return {"source": used[1], "target": used[0]}
 
 
-def find_columns(sample: list[Row], options: Reading, targets: bool, path: object, flag: str = "--source-column") -> Columns:
+def find_columns(
+    sample: list[Row], options: Reading, targets: bool, path: object, flag: str = "--source-column"
+) -> Columns:
     """`sample` holds the first rows that are not blank. Without `targets`, only the source is looked for."""
     ask = f"Give {flag}{' and --target-column' * targets}: a name, or a number from 0."
     records = [cells for _, cells in sample if isinstance(cells, dict)]
@@ -159,4 +165,6 @@ def find_columns(sample: list[Row], options: Reading, targets: bool, path: objec
     if "source" not in chosen or (targets and "target" not in chosen):
         raise UserError(f"{path}: cannot tell which columns to read. {_listing(names)} {ask}")
     keys: list[Any] = names if len(records) >= len(rows) else list(range(len(names)))
-    return Columns(keys[chosen["source"]], keys[chosen["target"]] if targets else None, len(names), header, starts_after)
+    return Columns(
+        keys[chosen["source"]], keys[chosen["target"]] if targets else None, len(names), header, starts_after
+    )

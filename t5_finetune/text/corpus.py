@@ -58,7 +58,7 @@ def corpus_files(names: Sequence[str]) -> list[Path]:
                 if file.is_file() and not any(part.startswith(".") for part in file.relative_to(match).parts)
             ]
             if others := [file for file in inside if suffix(file) not in _TEXT_SUFFIXES]:
-                say(f"Passing over {len(others):,} files in {match} that are not named as text, such as {others[0].name}.")
+                say(f"Passing over {len(others):,} files that are not named as text, such as {others[0]}.")
             files |= dict.fromkeys(file.resolve() for file in inside if suffix(file) in _TEXT_SUFFIXES)
     if not files:
         raise UserError(f"{', '.join(names)} holds no text or JSON Lines file.")

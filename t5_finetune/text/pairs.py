@@ -15,7 +15,16 @@ from t5_finetune.text.delimited import delimited_rows
 from t5_finetune.text.scripts import join_sentences
 from t5_finetune.text.structured import json_rows, parquet_rows, sheets
 from t5_finetune.text.table import Malformed, Row
-from t5_finetune.text.text_file import JSON_SUFFIXES, MAX_RECORD, existing_file, lines, open_text, starts_as_json, suffix, too_long
+from t5_finetune.text.text_file import (
+    JSON_SUFFIXES,
+    MAX_RECORD,
+    existing_file,
+    lines,
+    open_text,
+    starts_as_json,
+    suffix,
+    too_long,
+)
 
 _SAMPLE_ROWS = 1000
 _WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")

@@ -9,7 +9,6 @@ from collections import Counter
 from functools import lru_cache
 from typing import NamedTuple
 
-
 from t5_finetune.text.scripts import WIDE
 from t5_finetune.text.tokenizer import UNKNOWN, Tokenizer
 
@@ -95,10 +94,12 @@ def restore(text: str, source_text: str, tokenizer: Tokenizer) -> str:
             spelling = _unknown(run, source, written)
         elif run:
             spelling = _best([(length, source[place].spelling) for place, length in run.items()])
-        if index and (joined := [(n, source[p].space) for p, n in run.items() if p - 1 in runs[index - 1]]):
-            # A Chinese source's stray spaces are no model for its title: only those within Latin text are kept.
-            if not tokenizer.keeps_spacing and not (WIDE.match(written[-1:]) or WIDE.match(spelling)):
-                space = _best(joined)
+        joined = [
+            (length, source[place].space) for place, length in run.items() if index and place - 1 in runs[index - 1]
+        ]
+        # A Chinese source's stray spaces are no model for its title: only those within Latin text are kept.
+        if joined and not (tokenizer.keeps_spacing or WIDE.match(written[-1:]) or WIDE.match(spelling)):
+            space = _best(joined)
         written += space * (not written.endswith(" ")) + spelling
     return _pair_brackets(written.strip())
 

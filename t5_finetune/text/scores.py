@@ -69,16 +69,17 @@ def _original(prediction: str, references: Sequence[str]) -> list[float]:
         for target in targets:
             if spaced.strip(".") and target.strip("."):  # it raises on these
                 found = Rouge().get_scores(spaced, target)[0]
-                best = [max(old, found[name]["f"]) for old, name in zip(best, ("rouge-1", "rouge-2", "rouge-l"), strict=True)]
+                best = [
+                    max(old, found[name]["f"])
+                    for old, name in zip(best, ("rouge-1", "rouge-2", "rouge-l"), strict=True)
+                ]
     finally:
         sys.setrecursionlimit(limit)
     smoothing = SmoothingFunction().method1
     return [*best, sentence_bleu([t.split(" ") for t in targets], spaced.split(" "), smoothing_function=smoothing)]
 
 
-def score(
-    predictions: Sequence[str], references: Sequence[str | Sequence[str]], variant: str = "auto"
-) -> Scores:
+def score(predictions: Sequence[str], references: Sequence[str | Sequence[str]], variant: str = "auto") -> Scores:
     """Each prediction has one reference or several; ROUGE takes the best of them."""
     if len(predictions) != len(references):
         raise UserError(f"There are {len(predictions):,} predictions for {len(references):,} references.")

@@ -28,7 +28,9 @@ class SentencePiece(Tokenizer):
         self.vocab_size = self.processor.get_piece_size()
         self.start_id, self.end_id, self.unknown_id = 0, self.processor.eos_id(), self.processor.unk_id()
         if self.end_id <= 0 or self.unknown_id == 0:
-            raise UserError("This SentencePiece model is not laid out for T5: id 0 must be padding, and </s> must exist.")
+            raise UserError(
+                "This SentencePiece model is not laid out for T5: id 0 must be padding, and </s> must exist."
+            )
         self.opening = []
         # mT5 has its sentinels among the pieces. T5's follow the pieces, counting down.
         inner = [self.processor.piece_to_id(f"{WORD_START}<extra_id_{n}>") for n in range(SENTINELS)]
@@ -43,7 +45,9 @@ class SentencePiece(Tokenizer):
 
     def text(self, ids: Sequence[int]) -> str:
         first_sentinel, last_sentinel = self.sentinel_ids[-1], self.sentinel_ids[0]
-        return self.processor.decode([i for i in ids if i < self.vocab_size and not first_sentinel <= i <= last_sentinel])
+        return self.processor.decode(
+            [i for i in ids if i < self.vocab_size and not first_sentinel <= i <= last_sentinel]
+        )
 
     def fold(self, character: str) -> str:
         return self.text(self.ids(character)).strip()

@@ -67,7 +67,9 @@ class WordPiece(Tokenizer):
     def _split(self, word: str) -> tuple[int, ...]:
         if word in self.vocab:
             return (self.vocab[word],)
-        return tuple(piece.id for part in _PARTS.findall(_DROPPED.sub("", word)) for piece in self._splitter().tokenize(part))
+        return tuple(
+            piece.id for part in _PARTS.findall(_DROPPED.sub("", word)) for piece in self._splitter().tokenize(part)
+        )
 
     def ids(self, text: str) -> list[int]:
         return list(chain.from_iterable(map(self._words.__getitem__, rjieba.cut(normalize(text), False))))

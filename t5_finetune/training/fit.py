@@ -15,7 +15,7 @@ from t5_finetune.feed.layout import Example, lengths_of
 from t5_finetune.feed.planner import Planner
 from t5_finetune.feed.updates import Update, batched
 from t5_finetune.settings import Input
-from t5_finetune.training.trainer import Result
+from t5_finetune.training.result import Result
 
 _PLANNING_BATCHES = 64
 _RAN_OUT = "The data ran out. For several epochs, pass something that can be iterated again."
@@ -34,7 +34,10 @@ def _batches(data: Any, batch_size: int) -> Iterator[list[Example]]:
     if not _is_batched_dataset(data):
         return batched(map(as_example, data), batch_size)
     return (
-        [as_example([np.trim_zeros(side, "b") for side in pair]) for pair in zip(*(x.numpy() for x in batch), strict=True)]
+        [
+            as_example([np.trim_zeros(side, "b") for side in pair])
+            for pair in zip(*(x.numpy() for x in batch), strict=True)
+        ]
         for batch in data
     )
 
@@ -76,7 +79,9 @@ def _train_epoch(
         listeners.on_train_batch_end(result.step - first, dict(logs))
 
     late = None
-    with closing(trainer.run(updates, planner, done, total, lambda step: listeners.on_train_batch_begin(step - first))) as results:
+    with closing(
+        trainer.run(updates, planner, done, total, lambda step: listeners.on_train_batch_begin(step - first))
+    ) as results:
         for result in results:
             done = result.step
             ready, late = (result, None) if in_step else (late, result)

@@ -81,17 +81,16 @@ class T5Model(keras.Model):
         self.history = fit(self, x, **options)
         return self.history
 
-    def evaluate(self, x: Any, batch_size: int = 32, steps: int | None = None, return_dict: bool = False, verbose: Any = 0) -> Any:
+    def evaluate(
+        self, x: Any, batch_size: int = 32, steps: int | None = None, return_dict: bool = False, verbose: Any = 0
+    ) -> Any:
         """The mean loss over all target tokens; with `return_dict`, the token accuracy too."""
         figures = evaluate(self, x, batch_size, steps)
         return figures if return_dict else figures["loss"]
 
     def call(self, inputs: Sequence[Any]) -> Any:
         """`logits` on backend tensors, neither compiled nor spread over devices."""
-        batch = {}
-        for name, ids in zip(("source", "target"), inputs, strict=True):
-            mask = ops.flip(ops.cumsum(ops.flip(ops.cast(ids != 0, "int32"), 1), axis=1), 1) > 0
-            batch[name] = {"ids": ops.reshape(ops.cast(ids, "int32"), (-1,)), "mask": mask}
+        batch = dict(zip(("source", "target"), inputs, strict=True))
         weights = {name: ops.convert_to_tensor(variable) for name, variable in self.named_weights.items()}
         return padded_logits(T5(self.config, self.compute_dtype), weights, batch)
 
@@ -99,7 +98,9 @@ class T5Model(keras.Model):
         """Float32 [batch, length, vocabulary] for ids padded with 0. `decoder_ids` are fed as given, with no shift."""
         return self.predictor.logits(source_ids, decoder_ids)
 
-    def generate(self, texts: str | Sequence[str], batch_size: int | None = None, seed: int = 0, **settings: Any) -> Any:
+    def generate(
+        self, texts: str | Sequence[str], batch_size: int | None = None, seed: int = 0, **settings: Any
+    ) -> Any:
         """A string for each text, or a list of strings if `outputs` is over 1.
 
         `settings` are the decoding flags, `prefix` and `max_source_length`; those saved with the model fill the rest.
@@ -110,9 +111,12 @@ class T5Model(keras.Model):
         if not all(isinstance(text, str) for text in texts):
             raise UserError("generate takes a string, or a list of strings.")
         given = {name: settings.pop(name) for name in Input.model_fields if name in settings}
-        input_settings, decoding = Input.parse(self.input_settings.model_dump() | given), self.decoding.changed(settings)
+        input_settings, decoding = (
+            Input.parse(self.input_settings.model_dump() | given),
+            self.decoding.changed(settings),
+        )
         tokenizer = self._without_weights().need_tokenizer()
-        outputs = self.predictor.generate(texts, tokenizer, input_settings, decoding, batch_size=batch_size, seed=seed)
+        outputs, _ = self.predictor.generate(texts, tokenizer, input_settings, decoding, batch_size, seed)
         return outputs if decoding.outputs > 1 else [own[0] for own in outputs]
 
     def _without_weights(self) -> Checkpoint:
@@ -128,7 +132,9 @@ class T5Model(keras.Model):
             return super().save(filepath, overwrite=overwrite, **options)
         names = {entry.name for entry in path.iterdir()} if path.is_dir() else set()
         only_a_model = names <= {native.MANIFEST, native.WEIGHTS, SentencePiece.file_name, WordPiece.file_name}
-        with (replacing_folder if overwrite and native.MANIFEST in names and only_a_model else new_folder)(path) as folder:
+        with (replacing_folder if overwrite and native.MANIFEST in names and only_a_model else new_folder)(
+            path
+        ) as folder:
             native.write(self.checkpoint(), folder)
 
     def get_config(self) -> dict[str, Any]:

@@ -52,7 +52,9 @@ class Optimizer(keras.optimizers.Optimizer):
     def slots(self, name: str, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
         raise NotImplementedError
 
-    def direction(self, name: str, weight: Tensor, gradient: Tensor, slots: Tensors, step: Tensor) -> tuple[Tensor, Tensors]:
+    def direction(
+        self, name: str, weight: Tensor, gradient: Tensor, slots: Tensors, step: Tensor
+    ) -> tuple[Tensor, Tensors]:
         """What to subtract from the weight at a rate of 1, and the new slots."""
         raise NotImplementedError
 
@@ -96,7 +98,9 @@ class AdamW(Optimizer):
         """The second moment in a shape that broadcasts to the weight's."""
         return square
 
-    def direction(self, name: str, weight: Tensor, gradient: Tensor, slots: Tensors, step: Tensor) -> tuple[Tensor, Tensors]:
+    def direction(
+        self, name: str, weight: Tensor, gradient: Tensor, slots: Tensors, step: Tensor
+    ) -> tuple[Tensor, Tensors]:
         mean = 0.9 * slots["mean"] + 0.1 * gradient
         square = 0.999 * slots["square"] + 0.001 * self.squared(name, gradient)
         # expm1 keeps the digits that 1 - 0.999**step loses in float32.
@@ -115,24 +119,35 @@ class AdamMini(AdamW):
 
     def squared(self, name: str, gradient: Tensor) -> Tensor:
         blocks = self.slots(name, tuple(gradient.shape))["square"]
-        squares = ops.mean(gradient * gradient, axis=[a for a, size in enumerate(blocks) if size == 1], keepdims=True) if 1 in blocks else gradient * gradient
+        squares = (
+            ops.mean(gradient * gradient, axis=[a for a, size in enumerate(blocks) if size == 1], keepdims=True)
+            if 1 in blocks
+            else gradient * gradient
+        )
         return ops.mean(ops.reshape(squares, (*blocks, -1)), axis=-1)
 
     def spread(self, square: Tensor, shape: tuple[int, ...]) -> Tensor:
-        return square if square.shape[-1] in (1, shape[-1]) else ops.repeat(square, shape[-1] // square.shape[-1], axis=-1)
+        return (
+            square if square.shape[-1] in (1, shape[-1]) else ops.repeat(square, shape[-1] // square.shape[-1], axis=-1)
+        )
 
 
 class Adafactor(Optimizer):
-    """With T5's settings: no momentum, decay 1 - step**-0.8, updates clipped at RMS 1 and scaled by the weight's RMS."""
+    """As T5 has it: no momentum, decay 1 - step**-0.8, updates clipped at RMS 1 and scaled by the weight's RMS."""
 
     def slots(self, name: str, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
         return {"rows": (shape[0], 1), "columns": (1, shape[1])} if len(shape) == 2 else {"square": shape}
 
-    def direction(self, name: str, weight: Tensor, gradient: Tensor, slots: Tensors, step: Tensor) -> tuple[Tensor, Tensors]:
+    def direction(
+        self, name: str, weight: Tensor, gradient: Tensor, slots: Tensors, step: Tensor
+    ) -> tuple[Tensor, Tensors]:
         share, squares = ops.power(step, -0.8), gradient * gradient + 1e-30
         means = {"square": squares}
         if "rows" in slots:
-            means = {"rows": ops.mean(squares, axis=1, keepdims=True), "columns": ops.mean(squares, axis=0, keepdims=True)}
+            means = {
+                "rows": ops.mean(squares, axis=1, keepdims=True),
+                "columns": ops.mean(squares, axis=0, keepdims=True),
+            }
         new = {slot: (1 - share) * old + share * means[slot] for slot, old in slots.items()}
         if "rows" in slots:
             direction = gradient * ops.rsqrt(new["rows"] / ops.mean(new["rows"])) * ops.rsqrt(new["columns"])

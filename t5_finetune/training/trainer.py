@@ -4,9 +4,6 @@ import math
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, NamedTuple
 
 import numpy as np
 import psutil
@@ -21,44 +18,20 @@ from t5_finetune.model.loss import batch_totals
 from t5_finetune.model.t5 import T5
 from t5_finetune.settings import Memory
 from t5_finetune.training.optimizers import Optimizer, schedule_factor
+from t5_finetune.training.result import InputFailed, Result
 from t5_finetune.workers import prefetch
 
 _PATIENCE = 10  # updates in a row that are not finite
-
-
-class Metrics(NamedTuple):
-    summed_loss: float
-    target_tokens: float
-    correct: float
-    gradient_norm: float
-    learning_rate: float
-
-    @property
-    def finite(self) -> bool:
-        return math.isfinite(self.summed_loss + self.gradient_norm)
-
-
-@dataclass
-class Result:
-    """An update that the device may still be working on."""
-
-    step: int
-    update: Update
-    tokens: list[int]  # real ones, on each replica
-    input_seconds: float  # spent waiting for the examples
-    pending: Any
-
-    @cached_property
-    def metrics(self) -> Metrics:
-        """Waits for the device. Read it one update late, and the device never waits for the host."""
-        return Metrics(*np.asarray(self.pending).tolist())
 
 
 class Trainer:
     def __init__(self, engine: Engine, model: T5, weights: Variables, optimizer: Optimizer, memory: Memory) -> None:
         self._engine, self._model, self._optimizer, self._memory = engine, model, optimizer, memory
         self.stepper = engine.stepper(
-            lambda values, batch: batch_totals(model, values, batch, gradients=True), optimizer.update, weights, optimizer.state
+            lambda values, batch: batch_totals(model, values, batch, gradients=True),
+            optimizer.update,
+            weights,
+            optimizer.state,
         )
         self._described = False
         self._bad_steps: list[int] = []
@@ -102,14 +75,29 @@ class Trainer:
                 )
             accumulate *= 2
 
-    def _prepare(self, updates: Iterable[Update], planner: Planner, first_step: int) -> Iterator[tuple[Update, list[list[Batch]]]]:
+    def _prepare(
+        self, updates: Iterable[Update], planner: Planner, first_step: int
+    ) -> Iterator[tuple[Update, list[list[Batch]]]]:
         config, seed = self._model.config, self._optimizer.recipe.seed
-        for step, update in enumerate(updates, first_step):
-            examples = without_start(update.examples, config)
-            passes = planner.passes(lengths_of(examples))
-            yield update, [[lay_out(examples, own, shape, config, seed, step) for own in shares] for shape, shares in passes]
+        try:
+            for step, update in enumerate(updates, first_step):
+                examples = without_start(update.examples, config)
+                passes = planner.passes(lengths_of(examples))
+                yield (
+                    update,
+                    [[lay_out(examples, own, shape, config, seed, step) for own in shares] for shape, shares in passes],
+                )
+        except UserError as error:
+            raise InputFailed(str(error)) from error
 
-    def run(self, updates: Iterable[Update], planner: Planner, done: int, total: int | None, on_begin: Callable[[int], None] = lambda step: None) -> Generator[Result]:
+    def run(
+        self,
+        updates: Iterable[Update],
+        planner: Planner,
+        done: int,
+        total: int | None,
+        on_begin: Callable[[int], None] = lambda step: None,
+    ) -> Generator[Result]:
         """Make the updates that follow number `done`, of `total`. None is started until the last one was taken."""
         with closing(prefetch(self._prepare(updates, planner, done + 1), 4)) as prepared:
             waiting = time.perf_counter()
@@ -119,8 +107,11 @@ class Trainer:
                 for number, batches in enumerate(passes):
                     self.stepper.accumulate(batches, number == 0)
                 pending = self.stepper.apply(schedule_factor(self._optimizer.recipe, step, total))
-                tokens = [sum(int(b[side]["mask"].sum()) for b in own for side in ("source", "target")) for own in zip(*passes, strict=True)]
-                yield Result(step, update, tokens, waited, pending)
+                tokens = [
+                    sum(int(b[side]["mask"].sum()) for b in own for side in ("source", "target"))
+                    for own in zip(*passes, strict=True)
+                ]
+                yield Result(step, update, tokens, {"waiting for input": waited}, pending)
                 waiting = time.perf_counter()
 
     def check(self, result: Result) -> None:
@@ -128,7 +119,9 @@ class Trainer:
         metrics, engine = result.metrics, self._engine
         if not self._described:
             self._described = True
-            shares = ", ".join(f"{d} {n / sum(result.tokens):.0%}" for d, n in zip(engine.devices, result.tokens, strict=True))
+            shares = ", ".join(
+                f"{d} {n / sum(result.tokens):.0%}" for d, n in zip(engine.devices, result.tokens, strict=True)
+            )
             precision = "mixed_bfloat16" if self._model.dtype == "bfloat16" else self._model.dtype
             say(f"Training with {engine.name} in {precision}. Devices and their shares of the tokens: {shares}")
             loss, chance = metrics.summed_loss / metrics.target_tokens, math.log(self._model.config.vocab_size)

@@ -88,10 +88,16 @@ def _read_tensorflow(prefix: Path) -> tuple[Tensors, bool]:
     for node in TrackableObjectGraph.FromString(reader.get_tensor(_OBJECT_GRAPH)).nodes:
         for variable in node.attributes:
             key = variable.checkpoint_key
-            if key.startswith("layer_with_weights") and ".OPTIMIZER_SLOT" not in key and variable.name == "VARIABLE_VALUE":
+            if (
+                key.startswith("layer_with_weights")
+                and ".OPTIMIZER_SLOT" not in key
+                and variable.name == "VARIABLE_VALUE"
+            ):
                 place = next((i for i, kernel in enumerate(_KERNEL_ORDER) if f"/{kernel}/" in key), 0)
                 layers[variable.full_name.partition("/")[0]].append((place, reader.get_tensor(key)))
-    return _from_layers({k: [value for _, value in sorted(v, key=lambda item: item[0])] for k, v in layers.items()}), False
+    return _from_layers(
+        {k: [value for _, value in sorted(v, key=lambda item: item[0])] for k, v in layers.items()}
+    ), False
 
 
 def _config(stored: Tensors, path: Path) -> ModelConfig:
@@ -154,15 +160,21 @@ def model_name(config: ModelConfig) -> str:
 def write(checkpoint: Checkpoint, folder: Path) -> None:
     from t5_finetune.engines.tensorflow_runtime import tf
 
-    config, tensors = with_output_scale(checkpoint, True) if checkpoint.config.gated else (checkpoint.config, checkpoint.tensors)
+    config, tensors = (
+        with_output_scale(checkpoint, True) if checkpoint.config.gated else (checkpoint.config, checkpoint.tensors)
+    )
     fixed = {"position_buckets": 32, "max_distance": 128, "norm_epsilon": 1e-6, "decoder_layers": config.encoder_layers}
     for name, value in (fixed | {"tied": not config.gated, "scale_output": True}).items():
         if getattr(config, name) != value:
-            raise UserError(f"bert4keras cannot compute this model: it needs {name} {value}, not {getattr(config, name)}.")
+            raise UserError(
+                f"bert4keras cannot compute this model: it needs {name} {value}, not {getattr(config, name)}."
+            )
     stored = give_all(tensors, _naming(config, rms_names=config.gated))
     with tf.device("/CPU:0"):
         names, values = list(stored), [tf.constant(value) for value in stored.values()]
-        tf.raw_ops.SaveV2(prefix=str(folder / "model.ckpt"), tensor_names=names, shape_and_slices=[""] * len(names), tensors=values)
+        tf.raw_ops.SaveV2(
+            prefix=str(folder / "model.ckpt"), tensor_names=names, shape_and_slices=[""] * len(names), tensors=values
+        )
     activation = next(theirs for theirs, ours in _ACTIVATIONS.items() if ours == config.activation)
     saved = {
         "vocab_size": config.vocab_size,

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
+import xxhash
 
 from t5_finetune.errors import UserError
 from t5_finetune.model.config import ModelConfig, role
@@ -27,6 +28,15 @@ class Checkpoint:
     @property
     def parameters(self) -> int:
         return sum(tensor.size for tensor in self.tensors.values())
+
+    @property
+    def fingerprint(self) -> str:
+        digest = xxhash.xxh3_64(
+            self.config.model_dump_json().encode() + (self.tokenizer.data if self.tokenizer else b"")
+        )
+        for tensor in self.tensors.values():
+            digest.update(tensor.data)
+        return digest.hexdigest()
 
     def need_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
@@ -75,7 +85,7 @@ def with_output_scale(checkpoint: Checkpoint, scaled: bool) -> tuple[ModelConfig
 
 
 def random_tensors(config: ModelConfig, seed: int) -> Tensors:
-    """T5's initialization: unit embeddings, kernels by fan-in, and queries that include attention's 1/sqrt(head_dim)."""
+    """T5's initialization: unit embeddings, kernels by fan-in, and queries that hold attention's 1/sqrt(head_dim)."""
     random = np.random.default_rng(seed)
     hidden = config.hidden_dim
     spreads = {"embedding": 1.0, "query": (hidden * config.head_dim) ** -0.5, "position_bias": hidden**-0.5}

@@ -15,7 +15,12 @@ from t5_finetune.weights.checkpoint import Checkpoint, Naming, Tensors, give_all
 from t5_finetune.weights.native import FORMAT_VERSION, check_version, read_json, read_tensors, write_tensors
 from t5_finetune.weights.torch_file import read_torch_file
 
-WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
 _ACTIVATIONS = {"relu": "relu", "silu": "silu", "gelu": "gelu_erf", "gelu_new": "gelu_tanh"}
 _ALIASES = {"gelu_pytorch_tanh": "gelu_new", "swish": "silu"}
 # Our setting, theirs, and Transformers' default.
@@ -50,9 +55,13 @@ def _naming(config: ModelConfig) -> Naming:
     naming = {"embedding": ("shared.weight", False), "output": ("lm_head.weight", False)}
     for stack in ("encoder", "decoder"):
         naming[f"{stack}.norm"] = f"{stack}.final_layer_norm.weight", False
-        naming[f"{stack}.position_bias"] = f"{stack}.block.0.layer.0.SelfAttention.relative_attention_bias.weight", False
+        naming[f"{stack}.position_bias"] = (
+            f"{stack}.block.0.layer.0.SelfAttention.relative_attention_bias.weight",
+            False,
+        )
     return {
-        name: naming.get(name) or ("{}.block.{}.layer.{}.{}.weight".format(*layer_path(name, config)), role(name) != "norm")
+        name: naming.get(name)
+        or ("{}.block.{}.layer.{}.{}.weight".format(*layer_path(name, config)), role(name) != "norm")
         for name in config.shapes()
     }
 
@@ -127,8 +136,16 @@ def read(path: Path, tokenizer: Tokenizer | None) -> Checkpoint:
 
 def _generation_config(checkpoint: Checkpoint) -> dict[str, Any]:
     decoding, config = checkpoint.decoding, checkpoint.config
-    values: dict[str, Any] = {"decoder_start_token_id": config.start_id, "eos_token_id": config.end_id, "pad_token_id": 0}
-    values |= {"max_new_tokens": decoding.max_length, "min_new_tokens": decoding.min_length, "num_beams": decoding.beams}
+    values: dict[str, Any] = {
+        "decoder_start_token_id": config.start_id,
+        "eos_token_id": config.end_id,
+        "pad_token_id": 0,
+    }
+    values |= {
+        "max_new_tokens": decoding.max_length,
+        "min_new_tokens": decoding.min_length,
+        "num_beams": decoding.beams,
+    }
     values |= {"no_repeat_ngram_size": decoding.no_repeat_ngram, "num_return_sequences": decoding.outputs}
     if decoding.beams > 1:
         values["length_penalty"] = decoding.length_penalty
@@ -156,7 +173,8 @@ def write(checkpoint: Checkpoint, folder: Path) -> None:
         "model_type": "t5",
         "is_encoder_decoder": True,
         "pad_token_id": 0,
-        "feed_forward_proj": "gated-" * config.gated + ("gelu" if config.gated and activation == "gelu_new" else activation),
+        "feed_forward_proj": "gated-" * config.gated
+        + ("gelu" if config.gated and activation == "gelu_new" else activation),
         "dense_act_fn": activation,
         "tie_word_embeddings": config.tied,
         "t5_finetune": {

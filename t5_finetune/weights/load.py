@@ -15,6 +15,7 @@ from t5_finetune.weights import bert4keras, huggingface, native
 from t5_finetune.weights.checkpoint import Checkpoint, random_tensors
 from t5_finetune.weights.hub import locate
 
+_SWITCHES = ("function", "cross_position_bias", "scale_output")
 _TOKENIZER_FILES = ("spiece.model", "sentencepiece*.model", "vocab.txt", "tokenizer.json")
 
 
@@ -81,7 +82,9 @@ def _read(path: Path, tokenizer: Tokenizer | None) -> Checkpoint:
     return bert4keras.read(path.with_name(re.sub(r"\.(index|meta|data-\d+-of-\d+)$", "", path.name)), tokenizer)
 
 
-def load_checkpoint(model: str | Path, options: Loading, seed: int = 0, tokenizer: Tokenizer | None = None) -> Checkpoint:
+def load_checkpoint(
+    model: str | Path, options: Loading, seed: int = 0, tokenizer: Tokenizer | None = None
+) -> Checkpoint:
     """`model` is a Hub name, a path, or a size, which gets random weights."""
     tokenizer = tokenizer or tokenizer_of(model, options)
     if model in SIZES:
@@ -101,11 +104,14 @@ def load_checkpoint(model: str | Path, options: Loading, seed: int = 0, tokenize
             )
         config = config.changed(start_id=tokenizer.start_id, end_id=tokenizer.end_id)
     checkpoint = replace(checkpoint, config=config, tokenizer=tokenizer)
-    overruled = ", overruled by flags" * bool(Loading.given_in(options).keys() - {"tokenizer"})
-    say(f"Model {model}: {checkpoint.origin}{overruled}; {checkpoint.parameters / 1e6:.1f}M parameters\n  {config.describe()}")
+    overruled = ", overruled by flags" * any(getattr(options, name) is not None for name in _SWITCHES)
+    say(
+        f"Model {model}: {checkpoint.origin}{overruled}; {checkpoint.parameters / 1e6:.1f}M parameters\n"
+        f"  {config.describe()}"
+    )
     return checkpoint
 
 
 def _overruled(config: ModelConfig, options: Loading) -> ModelConfig:
     config = config.as_function(options.function) if options.function else config
-    return config.changed(**options.model_dump(include={"cross_position_bias", "scale_output"}, exclude_none=True))
+    return config.changed(**options.model_dump(include=set(_SWITCHES[1:]), exclude_none=True))

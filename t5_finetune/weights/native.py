@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import ml_dtypes  # noqa: F401  (teaches NumPy the bfloat16 that safetensors may hold)
+import numpy as np
 import safetensors.numpy
 
 from t5_finetune.errors import UserError, reading
@@ -42,8 +43,9 @@ def read_tensors(path: Path) -> Tensors:
 
 
 def write_tensors(tensors: Tensors, path: Path) -> None:
+    contiguous = {name: np.asarray(tensor, order="C") for name, tensor in tensors.items()}
     try:
-        safetensors.numpy.save_file(tensors, path, metadata={"format": "pt"})
+        safetensors.numpy.save_file(contiguous, path, metadata={"format": "pt"})
     except safetensors.SafetensorError as error:
         raise OSError(errno.EIO, str(error), str(path)) from error
 

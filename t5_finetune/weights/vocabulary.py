@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-import numpy as np
 import regex
 
 from t5_finetune.errors import UserError
@@ -66,7 +65,9 @@ def needed_ids(checkpoint: Checkpoint, texts: Iterable[str], min_count: int = 1)
         characters.update(text)
     seen = "".join(characters)
     scripts = [script for script in _SCRIPTS.split() if regex.search(rf"\p{{{script}}}", seen)]
-    wanted = regex.compile("[" + "".join(rf"\p{{{script}}}" for script in ["Latin", "Common", "Inherited", *scripts]) + "]")
+    wanted = regex.compile(
+        "[" + "".join(rf"\p{{{script}}}" for script in ["Latin", "Common", "Inherited", *scripts]) + "]"
+    )
     keep = {number for number, count in counts.items() if count >= min_count}
     for number, piece in enumerate(tokenizer.proto().pieces):
         if piece.type != piece.NORMAL or piece.piece in characters or wanted.fullmatch(piece.piece):

@@ -1,0 +1,4 @@
+from t5_finetune.cli.main import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,43 @@
+"""What the trainer hands back. Imports no Keras."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from t5_finetune.errors import UserError
+from t5_finetune.feed.updates import Update
+
+
+class Metrics(NamedTuple):
+    summed_loss: float
+    target_tokens: float
+    correct: float
+    gradient_norm: float
+    learning_rate: float
+
+    @property
+    def finite(self) -> bool:
+        return math.isfinite(self.summed_loss + self.gradient_norm)
+
+
+@dataclass
+class Result:
+    """An update that the device may still be working on."""
+
+    step: int
+    update: Update
+    tokens: list[int]  # real ones, on each replica
+    host_seconds: dict[str, float]  # spent on other things than computing
+    pending: Any
+
+    @cached_property
+    def metrics(self) -> Metrics:
+        """Waits for the device. Read it one update late, and the device never waits for the host."""
+        return Metrics(*np.asarray(self.pending).tolist())
+
+
+class InputFailed(UserError):
+    """The data could not be read any further. The model is as the last update left it."""
