@@ -1,0 +1,197 @@
+"""The update is the same however it is laid out, divided or accumulated."""
+
+import numpy as np
+import pytest
+from support import placed, random_examples, small_checkpoint
+
+from t5_finetune import UserError
+from t5_finetune.feed.layout import lengths_of, padded
+from t5_finetune.feed.updates import Update
+from t5_finetune.settings import Recipe
+
+pytestmark = pytest.mark.both_backends
+
+CHECKPOINT = small_checkpoint(cross_position_bias=True)
+EXAMPLES = random_examples(16)
+# Unequal token counts, then an uneven batch, then one that leaves replicas empty.
+BATCHES = [EXAMPLES[:8], EXAMPLES[8:15], EXAMPLES[15:]]
+RECIPE = {"learning_rate": 1e-3, "clip_norm": 0.5, "weight_decay": 0.1, "warmup_steps": 2, "schedule": "linear"}
+
+
+def train(batches=BATCHES, checkpoint=CHECKPOINT, sample=EXAMPLES, **settings):
+    model = placed(checkpoint, train=True, **(RECIPE | settings))
+    trainer = model.make_trainer()
+    planner = trainer.plan(lengths_of(sample), 8, len(batches))
+    results = [(r.metrics, r.tokens) for r in trainer.run(map(Update, batches), planner, 0, len(batches))]
+    return model, np.array([metrics for metrics, _ in results]), [tokens for _, tokens in results]
+
+
+@pytest.fixture(scope="module")
+def plain():
+    model, metrics, _ = train()
+    assert (metrics[:, 3] > RECIPE["clip_norm"]).all()  # clipping is active
+    return model.checkpoint().tensors, metrics
+
+
+def assert_same(model, metrics, expected):
+    np.testing.assert_allclose(metrics, expected[1], rtol=1e-5)
+    for name, tensor in model.checkpoint().tensors.items():
+        assert not np.array_equal(tensor, CHECKPOINT.tensors[name])
+        np.testing.assert_allclose(tensor, expected[0][name], atol=1e-5, rtol=0, err_msg=name)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"cpu_replicas": 2}, {"accumulate": 3}, {"cpu_replicas": 3, "accumulate": 2}, {"remat": True}],
+    ids=str,
+)
+def test_the_division_of_work_changes_nothing_even_with_dropout(plain, settings):
+    model, metrics, tokens = train(**settings)
+    assert_same(model, metrics, plain)
+    assert tokens[-1].count(0) == settings.get("cpu_replicas", 1) - 1
+    assert max(tokens[0]) < 1.5 * min(tokens[0])
+
+
+def test_updates_larger_and_longer_than_planned_change_nothing(plain):
+    model, metrics, _ = train(sample=[(np.ones(3), np.ones(2))])
+    assert_same(model, metrics, plain)
+
+
+def test_the_loss_in_chunks_changes_nothing(plain, monkeypatch):
+    monkeypatch.setattr("t5_finetune.model.loss.CHUNK_LOGITS", 50 * 7)
+    model, metrics, _ = train()
+    assert_same(model, metrics, plain)
+    chunked = model.predictor.loss(EXAMPLES, 8)
+    monkeypatch.undo()
+    assert chunked == pytest.approx(placed(model.checkpoint()).predictor.loss(EXAMPLES, 8), rel=1e-5)
+
+
+def padded_loss(model, examples):
+    """The plain way: padded rows, whole logits, and the framework's own gradients."""
+    from keras import ops
+
+    sources, labels = (padded([example[side] for example in examples]) for side in (0, 1))
+    logits = model((ops.convert_to_tensor(sources), ops.convert_to_tensor(np.pad(labels, ((0, 0), (1, 0)))[:, :-1])))
+    return ops.sum(ops.sparse_categorical_crossentropy(labels, logits, from_logits=True) * (labels != 0).astype("f"))
+
+
+def test_the_fast_layout_equals_the_padded_one_in_loss_and_gradients():
+    import keras
+
+    model, metrics, _ = train(BATCHES[:1], dropout=0.0, clip_norm=0)
+    reference = placed(CHECKPOINT)
+    if keras.backend.backend() == "jax":
+        import jax
+
+        def of_values(values):
+            with keras.StatelessScope(list(zip(reference.weights, values, strict=True))):
+                return padded_loss(reference, BATCHES[0])
+
+        loss, gradients = jax.jit(jax.value_and_grad(of_values))([weight.value for weight in reference.weights])
+    else:
+        import tensorflow as tf
+
+        with tf.GradientTape() as tape:
+            loss = padded_loss(reference, BATCHES[0])
+        gradients = map(tf.convert_to_tensor, tape.gradient(loss, reference.weights))
+    tokens = sum(len(target) for _, target in BATCHES[0])
+    assert metrics[0, :2] == pytest.approx([float(loss), tokens], rel=1e-5)
+    for weight, gradient in zip(reference.weights, gradients, strict=True):
+        # After one update, Adam's first moment is a tenth of the gradient.
+        ours = 10 * model.optimizer.state[f"{weight.name}.mean"].numpy()
+        np.testing.assert_allclose(ours, np.asarray(gradient) / tokens, atol=1e-5, rtol=0, err_msg=weight.name)
+
+
+def test_bfloat16_on_two_replicas_follows_float32_with_float32_weights(plain):
+    model, metrics, _ = train(cpu_replicas=2, precision="bfloat16")
+    assert model.dtype_policy.name == "mixed_bfloat16"
+    assert {variable.dtype for variable in model.weights} == {"float32"}
+    np.testing.assert_allclose(metrics, plain[1], rtol=0.03, atol=1e-6)
+    assert not np.allclose(metrics, plain[1], rtol=1e-5)
+    for variable in model.weights:
+        value = variable.value
+        copies = value.values if hasattr(value, "values") else [shard.data for shard in value.addressable_shards]
+        assert len(copies) == 2 and np.array_equal(np.asarray(copies[0]), np.asarray(copies[1]))
+
+
+def test_a_row_does_not_depend_on_its_neighbours_or_on_padding():
+    model = placed(CHECKPOINT, cpu_replicas=2)
+    together = model.logits(*(padded([example[side] for example in EXAMPLES[:5]], length=30) for side in (0, 1)))
+    source, target = EXAMPLES[2]
+    np.testing.assert_allclose(model.logits([source], [target])[0], together[2, : len(target)], atol=1e-5)
+
+
+def test_an_update_that_is_not_finite_changes_nothing_and_a_series_of_them_stops_the_run(capsys):
+    checkpoint = small_checkpoint(cross_position_bias=True)
+    checkpoint.tensors["embedding"][49] = np.inf
+    good, bad = random_examples(8, vocab_size=49), [(np.array([49, 1]), np.array([5, 1]))]
+    model = placed(checkpoint, train=True)
+    model.fit(good, batch_size=8, verbose=0)
+    before = [variable.numpy() for variable in [*model.weights, *model.optimizer.variables]]
+    with pytest.raises(UserError, match="not finite in updates 2 to 11"):
+        model.fit(bad * 12, batch_size=1, verbose=0)
+    for old, variable in zip(before, [*model.weights, *model.optimizer.variables], strict=True):
+        np.testing.assert_array_equal(variable.numpy(), old)
+    assert "Update 2 was skipped" in capsys.readouterr().err
+
+
+def test_accumulation_rises_until_the_largest_batch_fits(plain, monkeypatch, capsys):
+    model = placed(CHECKPOINT, train=True, **RECIPE)
+    trainer = model.make_trainer()
+    accumulate = trainer.stepper.accumulate
+
+    def small_device(batches, first):
+        if len(batches[0]["source"]["mask"]) > 2:
+            raise MemoryError
+        return accumulate(batches, first)
+
+    monkeypatch.setattr(model.engine, "on_gpu", True)
+    monkeypatch.setattr(model.engine, "is_out_of_memory", lambda error: isinstance(error, MemoryError))
+    monkeypatch.setattr(trainer.stepper, "accumulate", small_device)
+    planner = trainer.plan(lengths_of(EXAMPLES), 8, 3)
+    assert planner.accumulate == 4 and "over 4 passes" in capsys.readouterr().err
+    assert_same(model, np.array([r.metrics for r in trainer.run(map(Update, BATCHES), planner, 0, 3)]), plain)
+
+
+def test_a_first_loss_far_above_guessing_is_reported(capsys):
+    checkpoint = small_checkpoint(cross_position_bias=True)
+    checkpoint.tensors["output"] *= 30
+    placed(checkpoint, train=True, cpu_replicas=2).fit(EXAMPLES[:8], verbose=0)
+    messages = capsys.readouterr().err
+    assert "far above the 3.9 of guessing" in messages and messages.count("%") == 2
+
+
+def test_dropout_has_its_rate_and_independent_masks():
+    from keras import ops
+
+    from t5_finetune.feed.layout import Shape, lay_out
+    from t5_finetune.model.dropout import dropout, fold
+
+    def mask(chosen=0, site=0, seed=0, step=0):
+        same_examples = [(np.ones(512, int), np.ones(1, int))] * 2
+        keys = lay_out(same_examples, [chosen], Shape(1, 512, 1, 512, 1), CHECKPOINT.config, seed, step)["source"]["keys"]
+        keys = fold(ops.convert_to_tensor(keys), site)
+        return np.asarray(dropout(ops.ones((512, 512)), keys[:, None], np.arange(512), 0.1))
+
+    first = mask()
+    assert np.unique(first) == pytest.approx([0, 1 / 0.9]) and (first == 0).mean() == pytest.approx(0.1, abs=0.002)
+    for axis in (0, 1):
+        assert (first == 0).mean(axis=axis).std() == pytest.approx((0.09 / 512) ** 0.5, rel=0.15)
+    others = [mask(chosen=1), mask(site=1), mask(seed=1), mask(step=1), np.roll(first, 1, 0), np.roll(first, 1, 1)]
+    assert max(abs(np.corrcoef(first.ravel(), other.ravel())[0, 1]) for other in others) < 0.008
+
+
+@pytest.mark.parametrize(
+    ("schedule", "expected"),
+    [
+        ("constant", [0.5, 1, 1, 1, 1, 1]),
+        ("linear", [0.5, 1, 1, 0.75, 0.5, 0.25]),
+        ("cosine", [0.5, 1, 1, 0.8536, 0.5, 0.1464]),
+        ("rsqrt", [0.5, 1, 0.8165, 0.7071, 0.6325, 0.5774]),
+    ],
+)
+def test_schedules(schedule, expected):
+    from t5_finetune.training.optimizers import schedule_factor
+
+    recipe = Recipe(schedule=schedule, warmup_steps=2)
+    assert [schedule_factor(recipe, step, 6) for step in range(1, 7)] == pytest.approx(expected, abs=1e-4)
