@@ -93,7 +93,7 @@ class Devices(Settings):
     gpus: str = option("all", "all, none, or GPU numbers such as 0,2")
     cpu_replicas: int | None = option(None, "use this many logical CPU devices in place of GPUs", ge=1, le=64)
     backend: Literal["tensorflow", "jax"] | None = option(None, "the engine (default: tensorflow)")
-    precision: Literal["auto", "bfloat16", "float32"] = option(
+    precision: Literal["auto", "bfloat16", "float32", "float8"] = option(
         "auto", "auto trains in mixed_bfloat16 where the hardware has it, and predicts in float32"
     )
 
@@ -118,6 +118,8 @@ class Memory(Settings):
 
     accumulate: int | None = option(None, "passes that make up one update (default: as few as fit)", ge=1)
     remat: bool = option(False, "recompute each layer in the backward pass instead of storing its activations")
+    shard: bool = option(False, "divide optimizer state among a machine's replicas; on JAX, weights and gradients too")
+    offload: bool = option(False, "keep optimizer state in host memory, and compute the update there")
 
 
 class Recipe(Settings):

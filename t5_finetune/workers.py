@@ -7,15 +7,15 @@ import signal
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import Future, ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
 from t5_finetune.errors import UserError
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-_function: Any = None  # in a worker
 
 
 def default_workers() -> int:
@@ -23,41 +23,61 @@ def default_workers() -> int:
     return min(cores, 16)
 
 
-def _start_worker(function: Callable) -> None:
-    global _function
-    _function = function
+def _serve(connection: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C means
-
-    def follow_parent() -> None:
-        multiprocessing.parent_process().join()  # type: ignore[union-attr]
-        os._exit(1)
-
-    threading.Thread(target=follow_parent, daemon=True).start()
-
-
-def _work(item: Any) -> Any:
-    return _function(item)
+    with suppress(EOFError, OSError):  # the parent has finished, or died
+        function = connection.recv()
+        while True:
+            item = connection.recv()
+            try:
+                answer = function(item), None
+            except Exception as error:
+                answer = None, error
+            connection.send(answer)
 
 
 def parallel_map(function: Callable[[Item], Result], items: Iterable[Item], workers: int) -> Generator[Result]:
-    """`map`, in order, a bounded distance ahead. `function` is sent once to each worker, if there are any."""
+    """`map`, in order, a bounded distance ahead. `function` is sent once to each worker, if there are any.
+
+    Each worker has a pipe of its own, which breaks when either end dies. The standard library's pools share one,
+    and wait without end for a worker that dies while it starts or while it answers.
+    """
     if not workers:
         yield from map(function, items)
         return
     # Forking a process in which TensorFlow or JAX has threads can deadlock.
-    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start_worker, (function,))
+    context, own, processes = multiprocessing.get_context("spawn"), threading.local(), []
+
+    def ask(item: Item) -> Result:
+        try:
+            if not hasattr(own, "connection"):
+                own.connection, theirs = context.Pipe()
+                process = context.Process(target=_serve, args=(theirs,), daemon=True)
+                process.start()
+                processes.append(process)
+                theirs.close()
+                own.connection.send(function)
+            own.connection.send(item)
+            result, error = own.connection.recv()
+        except (EOFError, OSError):
+            raise UserError("A data worker died, perhaps killed for lack of memory. Try fewer --workers.") from None
+        if error:
+            raise error
+        return result
+
+    threads = ThreadPoolExecutor(workers)
     pending: deque[Future] = deque()
     try:
         for item in items:
-            pending.append(pool.submit(_work, item))
+            pending.append(threads.submit(ask, item))
             if len(pending) > 3 * workers:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
-    except BrokenProcessPool:
-        raise UserError("A data worker died, perhaps killed for lack of memory. Try fewer --workers.") from None
     finally:
-        pool.shutdown(cancel_futures=True)
+        threads.shutdown(wait=False, cancel_futures=True)
+        for process in processes:
+            process.kill()
 
 
 def prefetch(items: Iterable[Item], depth: int) -> Generator[Item]:

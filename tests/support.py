@@ -62,7 +62,17 @@ def cli(*arguments, code=0, env=None, **options):
 def word_vocabulary():
     tokens = ["[PAD]", *(f"[unused{n}]" for n in range(1, 100)), "[UNK]", "[CLS]", "[SEP]", "[MASK]", "<S>", "<T>"]
     singles = string.ascii_lowercase + string.digits
-    tokens += [*singles, *(f"##{c}" for c in singles), *",.-()/，。（）", "web", "##ing", "网络", "研究", "基于", "茶树"]
+    tokens += [
+        *singles,
+        *(f"##{c}" for c in singles),
+        *",.-()/，。（）",
+        "web",
+        "##ing",
+        "网络",
+        "研究",
+        "基于",
+        "茶树",
+    ]
     tokens += sorted(set((DEMO / "corpus.txt").read_text(encoding="utf-8") + "模型算法网络研究基于") - {"\n", *tokens})
     return WordPiece("\n".join(tokens).encode())
 

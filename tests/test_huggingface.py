@@ -64,10 +64,14 @@ def test_generation_equals_transformers(tmp_path):
     theirs = {"num_beams": 3, "length_penalty": 2.0, "min_new_tokens": 14, "no_repeat_ngram_size": 2}
     ours = {"beams": 3, "length_penalty": 2.0, "min_length": 14, "no_repeat_ngram": 2, "outputs": 2}
     options = [{}, theirs | {"num_return_sequences": 2}]
-    greedy, beam = run_jobs([{"model": name, "texts": texts, "options": o | {"max_new_tokens": 20}} for o in options], tmp_path)
+    greedy, beam = run_jobs(
+        [{"model": name, "texts": texts, "options": o | {"max_new_tokens": 20}} for o in options], tmp_path
+    )
     model = load_model(name)
     assert model.generate(texts, max_length=20) == greedy["texts"]
-    assert [text for own in model.generate(texts, max_length=20, **ours) for text in own] == beam["texts"]
+    assert [text for own in model.generate(texts, max_length=20, **ours) for text in own] == [
+        t.strip() for t in beam["texts"]
+    ]
 
 
 @needs("transformers", "ctranslate2")

@@ -42,13 +42,24 @@ def assert_same(model, metrics, expected):
 
 @pytest.mark.parametrize(
     "settings",
-    [{"cpu_replicas": 2}, {"accumulate": 3}, {"cpu_replicas": 3, "accumulate": 2}, {"remat": True}],
+    [
+        {"cpu_replicas": 2},
+        {"accumulate": 3},
+        {"cpu_replicas": 3, "accumulate": 2},
+        {"remat": True},
+        {"cpu_replicas": 2, "shard": True},
+        {"cpu_replicas": 2, "offload": True, "shard": True, "remat": True, "accumulate": 2},
+    ],
     ids=str,
 )
 def test_the_division_of_work_changes_nothing_even_with_dropout(plain, settings):
     model, metrics, tokens = train(**settings)
     assert_same(model, metrics, plain)
     assert tokens[-1].count(0) == settings.get("cpu_replicas", 1) - 1
+    if settings.get("shard"):
+        # Of 16 bytes a parameter, 8 are AdamW's; JAX divides the other 8 as well.
+        own = (0 if settings.get("offload") else 4) + (4 if model.engine.name == "JAX" else 8)
+        assert model.make_trainer().stepper.held_bytes() / CHECKPOINT.parameters == pytest.approx(own, abs=0.5)
     assert max(tokens[0]) < 1.5 * min(tokens[0])
 
 
@@ -114,6 +125,13 @@ def test_bfloat16_on_two_replicas_follows_float32_with_float32_weights(plain):
         assert len(copies) == 2 and np.array_equal(np.asarray(copies[0]), np.asarray(copies[1]))
 
 
+def test_float8_is_close_to_float32_the_same_on_two_replicas_and_says_that_it_is_emulated(plain, capsys):
+    one, two = (train(precision="float8", cpu_replicas=replicas)[1] for replicas in (1, 2))
+    assert "no float8 kernel" in capsys.readouterr().err
+    np.testing.assert_allclose(one[:, [0, 3]], plain[1][:, [0, 3]], rtol=0.1)
+    np.testing.assert_allclose(two[:, 0], one[:, 0], rtol=2e-3)
+
+
 def test_a_row_does_not_depend_on_its_neighbours_or_on_padding():
     model = placed(CHECKPOINT, cpu_replicas=2)
     together = model.logits(*(padded([example[side] for example in EXAMPLES[:5]], length=30) for side in (0, 1)))
@@ -169,7 +187,9 @@ def test_dropout_has_its_rate_and_independent_masks():
 
     def mask(chosen=0, site=0, seed=0, step=0):
         same_examples = [(np.ones(512, int), np.ones(1, int))] * 2
-        keys = lay_out(same_examples, [chosen], Shape(1, 512, 1, 512, 1), CHECKPOINT.config, seed, step)["source"]["keys"]
+        keys = lay_out(same_examples, [chosen], Shape(1, 512, 1, 512, 1), CHECKPOINT.config, seed, step)["source"][
+            "keys"
+        ]
         keys = fold(ops.convert_to_tensor(keys), site)
         return np.asarray(dropout(ops.ones((512, 512)), keys[:, None], np.arange(512), 0.1))
 

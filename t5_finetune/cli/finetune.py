@@ -8,17 +8,16 @@ from typing import Any
 import numpy as np
 
 from t5_finetune.cli.commands import Finetune
-from t5_finetune.cli.session import Session, demo_file, open_folder
+from t5_finetune.cli.session import Session, demo_file, open_session
 from t5_finetune.console import excerpt, say
 from t5_finetune.errors import UserError
 from t5_finetune.feed.encoded import EncodedPairs
 from t5_finetune.feed.survey import SIDES, check_unknown, describe, hold_out, survey
 from t5_finetune.feed.updates import PairFeed
 from t5_finetune.files import checksum, json_lines, replace_text
-from t5_finetune.settings import Decoding, Devices, Reading
+from t5_finetune.settings import Decoding, Reading
 from t5_finetune.text.pairs import PairFile
 from t5_finetune.training import history
-from t5_finetune.training.builder import load_model
 from t5_finetune.training.run import Run, Validation, assess
 
 _DEMO = {"model": "google/flan-t5-small", "batch_size": 8, "epochs": 2, "learning_rate": 5e-4, "validate_first": True}
@@ -47,12 +46,12 @@ def _validation(pairs: EncodedPairs, rows: np.ndarray, variant: str) -> Validati
     return Validation([pairs[row] for row in rows], records, variant)
 
 
-def _score_test(run: Run, pairs: EncodedPairs, settings: Finetune) -> None:
+def _score_test(run: Run, session: Session, pairs: EncodedPairs, settings: Finetune) -> None:
     path, best = run.folder.path / "test.json", history.best(run.folder.lines, settings)
     subject: dict[str, Any] = {"step": best and best["step"], "data": pairs.fingerprint}
     result = json.loads(path.read_bytes()) if path.exists() else {}
     if not subject.items() <= result.items():
-        model = load_model(run.folder.best, **Devices.given_in(settings))
+        model = session.best_model()
         figures, scores, rows = assess(
             model, _validation(pairs, np.arange(len(pairs)), settings.variant), settings.batch_size
         )
@@ -73,8 +72,8 @@ def finetune(settings: Finetune) -> None:
     names = {"train": settings.train, "valid": settings.valid, "test": settings.test}
     files = {role: PairFile(name, Reading.of(settings)) for role, name in names.items() if name is not None}
     key = None if settings.output else [[checksum(f.path), repr(f.columns)] for r, f in files.items() if r != "test"]
-    with open_folder(settings, "demo" if is_demo else files["train"].path.name.partition(".")[0], key) as folder:
-        session = Session(settings, folder, lambda: chain.from_iterable((s, *t) for s, t in files["train"]))
+    name = "demo" if is_demo else files["train"].path.name.partition(".")[0]
+    with open_session(settings, name, key, lambda: chain.from_iterable((s, *t) for s, t in files["train"])) as session:
         data = {role: EncodedPairs(file, session.encoder, settings.workers) for role, file in files.items()}
         train = data["train"]
         surveys = [survey(pairs, None if role == "train" else train) for role, pairs in data.items()]
@@ -94,7 +93,7 @@ def finetune(settings: Finetune) -> None:
         identity = {"training data": train.fingerprint, "validation data": data.get("valid") and valid.fingerprint}
         feed = PairFeed(train, rows, settings.batch_size, settings.seed)
         run = session.train(feed, _validation(valid, held, settings.variant), decoding, identity, surveys, epochs=3)
-        if "test" in data:
-            _score_test(run, data["test"], settings)
-        if is_demo:
-            _show_before_and_after(folder.path)
+        if "test" in data and session.is_chief:
+            _score_test(run, session, data["test"], settings)
+        if is_demo and session.is_chief:
+            _show_before_and_after(run.folder.path)

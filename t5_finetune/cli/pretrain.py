@@ -1,7 +1,9 @@
 """The pretrain command."""
 
+from collections.abc import Iterator
+
 from t5_finetune.cli.commands import Pretrain
-from t5_finetune.cli.session import Session, demo_file, open_folder
+from t5_finetune.cli.session import demo_file, open_session
 from t5_finetune.console import excerpt, say
 from t5_finetune.errors import UserError
 from t5_finetune.feed.corpus_feed import WINDOW_CHARACTERS, CorpusFeed, Objective
@@ -27,8 +29,11 @@ def pretrain(settings: Pretrain) -> None:
             f"The {settings.schedule} schedule needs --max-steps: a corpus's length is not known beforehand."
         )
     corpus = Corpus(settings.corpus, CorpusReading.of(settings))
-    with open_folder(settings, corpus.files[0].name.partition(".")[0], corpus.fingerprint) as folder:
-        session = Session(settings, folder, lambda: (d for w in corpus.windows(WINDOW_CHARACTERS) for d in w.documents))
+
+    def documents() -> Iterator[str]:
+        return (document for window in corpus.windows(WINDOW_CHARACTERS) for document in window.documents)
+
+    with open_session(settings, corpus.files[0].name.partition(".")[0], corpus.fingerprint, documents) as session:
         tokenizer = session.encoder.tokenizer
         if settings.objective == "span-corruption" and not tokenizer.sentinel_ids:
             raise UserError(
@@ -36,11 +41,14 @@ def pretrain(settings: Pretrain) -> None:
             )
         workers = default_workers() if settings.workers is None else settings.workers
         feed = CorpusFeed(
-            corpus, Objective(settings.objective, session.encoder), settings.batch_size, settings.seed, workers
+            corpus,
+            Objective(settings.objective, session.encoder),
+            settings.batch_size,
+            settings.seed,
+            workers,
+            session.cluster,
         )
-        say(
-            f"Corpus: {corpus.bytes:,} bytes, {len(corpus.files):,} file(s); held out: {len(feed.validation):,} pairs."
-        )
+        say(f"Corpus: {corpus.bytes:,} bytes, {len(corpus.files):,} file(s); held out: {len(feed.validation):,} pairs.")
         for side, ids in zip(SIDES, feed.validation[0], strict=True):
             say(f"  {side}, such as: {excerpt(tokenizer.decode(ids), 70)}")
             say(f"          {describe_lengths(feed.figures[side])}")

@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,11 +13,13 @@ import xxhash
 from t5_finetune.cli.commands import Finetune, Pretrain
 from t5_finetune.console import say
 from t5_finetune.engines import start_engine
+from t5_finetune.engines.base import Engine
+from t5_finetune.engines.cluster import described
 from t5_finetune.errors import UserError
 from t5_finetune.feed.encoded import Encoder
 from t5_finetune.feed.updates import Feed
 from t5_finetune.model.config import SIZES
-from t5_finetune.settings import Building, Decoding, Input, Lengths, Loading, Recipe
+from t5_finetune.settings import Building, Decoding, Input, Lengths, Loading, Predicting, Recipe
 from t5_finetune.text.sentence_piece import SentencePiece
 from t5_finetune.training import history
 from t5_finetune.training.builder import place
@@ -45,19 +48,31 @@ def recipe_of(settings: Training) -> dict[str, Any]:
     return recipe
 
 
-def open_folder(settings: Training, data_name: str, data_key: Any) -> RunFolder:
-    """By default a folder that only the same recipe on the same data leads back to."""
-    if settings.output:
-        return RunFolder(Path(settings.output).expanduser())
+@contextmanager
+def open_session(
+    settings: Training, data_name: str, data_key: Any, texts: Callable[[], Iterable[str]]
+) -> Iterator["Session"]:
+    """The default folder is one that only the same recipe on the same data, `data_key`, leads back to."""
     digest = xxhash.xxh32_hexdigest(json.dumps([recipe_of(settings), data_key]).encode())
     name = re.sub(r"[^\w.-]+", "-", f"{Path(settings.model).name}-{data_name}")
-    return RunFolder(Path("checkpoints") / f"{name}-{digest}")
+    folder = RunFolder(Path(settings.output or f"checkpoints/{name}-{digest}").expanduser())
+    # Alone, the engine starts only once the data is known to be good.
+    engine = start_engine(settings, training=True) if len(described()[0]) > 1 else None
+    cluster = engine and engine.cluster
+    with cluster or nullcontext(), nullcontext() if cluster and cluster.index else folder:
+        yield Session(settings, folder, texts, engine)
 
 
 class Session:
-    def __init__(self, settings: Training, folder: RunFolder, texts: Callable[[], Iterable[str]]) -> None:
+    def __init__(
+        self, settings: Training, folder: RunFolder, texts: Callable[[], Iterable[str]], engine: Engine | None
+    ) -> None:
         """`texts` teach a new tokenizer, if the model is a size and none is named."""
-        self.settings, self.folder = settings, folder
+        self.settings, self.folder, self._engine = settings, folder, engine
+        self.cluster = engine.cluster if engine else None
+        self.is_chief = not (self.cluster and self.cluster.index)
+        if self.cluster and not self.is_chief:
+            self.cluster.gather(b"")  # the chief has put the folder in order
         self._latest = folder.latest()
         tokenizer = tokenizer_of(self._latest, Loading()) if self._latest else tokenizer_of(settings.model, settings)
         if tokenizer is None:
@@ -73,6 +88,14 @@ class Session:
             tokenizer = SentencePiece.train(sample, 8000 if settings.model == "tiny" else 32000)
         self.encoder = Encoder(tokenizer, settings.prefix, settings.max_source_length, settings.max_target_length)
 
+    def engine(self) -> Engine:
+        self._engine = self._engine or start_engine(self.settings)
+        return self._engine
+
+    def best_model(self) -> Any:
+        precision = "bfloat16" if self.settings.precision == "bfloat16" else "float32"
+        return place(load_checkpoint(self.folder.best, Loading()), self.engine(), Predicting(precision=precision))
+
     def train(
         self,
         feed: Feed,
@@ -86,21 +109,35 @@ class Session:
         settings, folder = self.settings, self.folder
         if not settings.epochs and not settings.max_steps:
             settings = settings.model_copy(update={"epochs": epochs})
-        saved = folder.claim(recipe_of(settings) | data, self._latest)
+        identity = recipe_of(settings) | data
+        saved = folder.claim(identity, self._latest) if self.is_chief else self._latest and folder.progress()
+        if self.cluster:
+            if self.is_chief:
+                self.cluster.gather(b"")
+            limits = settings.model_dump(include={"epochs", "max_steps", "validate_every"})
+            if len(set(self.cluster.gather(json.dumps([identity, limits, saved]).encode()))) > 1:
+                raise UserError(
+                    "The workers differ in their flags, data or checkpoint. They must share one --output folder."
+                )
         about = {"data": surveys, "settings": settings.model_dump() | decoding.model_dump()}
         run = Run(folder, settings, feed, validation, Progress(**(saved or {})), about)
         say(f"Run folder: {folder.path}")
-        if run.complete:
+        if self.cluster.gather(b"%d" % run.complete)[0] == b"1" if self.cluster else run.complete:
             say(f"This run is complete at step {run.progress.step:,}. To go on, raise --epochs or --max-steps.")
         else:
-            engine = start_engine(settings)
+            engine = self.engine()
             start, options = (folder.last, Loading()) if saved else (settings.model, settings)
             checkpoint = load_checkpoint(start, options, settings.seed, self.encoder.tokenizer)
             checkpoint = replace(checkpoint, input=Input.of(settings), decoding=decoding)
             about["architecture"] = checkpoint.config.describe()
             model = place(checkpoint, engine, Building.of(settings))
             del checkpoint
+            if not self.is_chief:
+                run.follow(model)
+                return run
             run.train(model)
+            if parts := run.time_of_a_step():
+                say(f"A step's time: {parts}.")
         if reason := history.reason_to_stop(folder.lines, settings):
             say(reason)
         say(f"The best model is {folder.best}, and the report is {folder.path / 'report.html'}")

@@ -26,5 +26,6 @@ def choose_backend(backend: str | None) -> str:
     return backend
 
 
-def start_engine(devices: Devices) -> Engine:
-    return importlib.import_module(f"{__name__}.{choose_backend(devices.backend)}").start(devices)
+def start_engine(devices: Devices, training: bool = False) -> Engine:
+    """Only training joins the cluster that TF_CONFIG describes."""
+    return importlib.import_module(f"{__name__}.{choose_backend(devices.backend)}").start(devices, training)

@@ -1,16 +1,32 @@
 """What the trainer and the predictor ask of a backend."""
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, Protocol
+
+from t5_finetune.engines.cluster import Cluster
+from t5_finetune.settings import Memory
 
 Tensor = Any
 Tree = Any  # nested dicts of tensors
 Variables = Mapping[str, Any]  # Keras variables by name
 Totals = Callable[[Tree, Tree], Tensor]  # (weights, batch) to [summed loss, tokens, correct]
-# (weights, optimizer state, summed gradients, totals, schedule factor) to (weights, optimizer state, metrics)
-Update = Callable[[Tree, Tree, Tree, Tensor, Tensor], tuple[Tree, Tree, Tensor]]
+
+
+class Rule(Protocol):
+    """The optimizer, as `training.optimizers` has it."""
+
+    state: Variables
+
+    def state_names(self, weight: str) -> list[str]: ...
+
+    def squared_norm(self, gradients: Tree) -> Tensor: ...
+
+    def update(
+        self, weights: Tree, state: Tree, gradients: Tree, totals: Tensor, squared_norm: Tensor, factor: Tensor
+    ) -> tuple[Tree, Tree, Tensor]: ...
 
 
 class Stepper(ABC):
@@ -24,16 +40,39 @@ class Stepper(ABC):
     def apply(self, factor: float) -> Tensor:
         """Sum over replicas, update the variables, and return the update's metrics."""
 
+    @abstractmethod
+    def transfer(self) -> None:
+        """Move between devices what `apply` moves, change nothing, and wait."""
+
+    @abstractmethod
+    def compiled_text(self, batches: Sequence[Tree]) -> str:
+        """The optimized program of `accumulate`."""
+
+    @abstractmethod
+    def held_bytes(self) -> int:
+        """The most that any replica holds between updates: weights, gradient sums and optimizer state."""
+
+    def transfer_seconds(self) -> float:
+        self.transfer()  # compiles
+        start = time.perf_counter()
+        self.transfer()
+        return time.perf_counter() - start
+
 
 class Engine(ABC):
     name: str
-    devices: list[str]
+    devices: list[str]  # this machine's
     on_gpu: bool
     has_bfloat16: bool
+    cluster: Cluster | None
 
     @abstractmethod
     def scope(self) -> AbstractContextManager:
         """Variables made inside have a copy on each device."""
+
+    @abstractmethod
+    def state_scope(self, weight: str, sizes: Mapping[str, int], memory: Memory) -> AbstractContextManager:
+        """Where the optimizer's state for one of the weights, which have these `sizes`, is made."""
 
     @abstractmethod
     def trace_once(self, function: Callable) -> Callable:
@@ -50,7 +89,11 @@ class Engine(ABC):
         """Compile function(weights, batch). The result takes a batch for each replica and runs them side by side."""
 
     @abstractmethod
-    def stepper(self, totals: Totals, update: Update, weights: Variables, state: Variables) -> Stepper: ...
+    def stepper(self, totals: Totals, rule: Rule, weights: Variables, memory: Memory) -> Stepper: ...
 
     @abstractmethod
     def is_out_of_memory(self, error: Exception) -> bool: ...
+
+    @abstractmethod
+    def peak_bytes(self) -> int | None:
+        """The most memory that any of the GPUs has had in use; None on the CPU."""

@@ -1,41 +1,70 @@
-"""The JAX engine: one program over a mesh of replicas. The compiler places the all-reduce."""
+"""The JAX engine: one program over a mesh of this machine's replicas, and jax.distributed between machines."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, suppress
+from functools import cache
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from t5_finetune.engines.base import Engine, Stepper, Tensor, Totals, Tree, Update, Variables
+from t5_finetune.engines.base import Engine, Rule, Stepper, Tensor, Totals, Tree, Variables
+from t5_finetune.engines.cluster import JOIN_SECONDS, Cluster, described
 from t5_finetune.engines.hardware import choose_gpus, compile_cache, wants_gpus
+from t5_finetune.engines.jax_step import AXIS, JaxStepper, first_of_each
 from t5_finetune.errors import UserError
-from t5_finetune.settings import Devices
-
-_SPLIT = P("replica")
+from t5_finetune.settings import Devices, Memory
 
 
-def _values(variables: Variables) -> Tree:
-    return {name: variable.value for name, variable in variables.items()}
+class _Cluster(Cluster):
+    def __init__(self, coordinator: str, size: int, index: int) -> None:
+        from jax._src.distributed import global_state
+
+        jax.distributed.initialize(
+            coordinator,
+            size,
+            index,
+            initialization_timeout=JOIN_SECONDS,
+            coordinator_bind_address=coordinator,
+            cluster_detection_method="deactivate",
+        )
+        self._client = global_state.client
+        super().__init__(size, index)
+
+    def _set(self, key: str, value: str) -> None:
+        self._client.key_value_set(key, value)
+
+    def _take(self, key: str) -> str | None:
+        try:
+            value = self._client.key_value_try_get(key)
+        except jax.errors.JaxRuntimeError as error:
+            if "NOT_FOUND" in str(error):
+                return None
+            raise
+        self._client.key_value_delete(key)
+        return value
 
 
 class JaxEngine(Engine):
     name = "JAX"
 
-    def __init__(self, devices: list[Any], on_gpu: bool, has_bfloat16: bool) -> None:
+    def __init__(self, devices: list[Any], has_bfloat16: bool, cluster: Cluster | None) -> None:
         self.devices = [f"{device.platform}:{device.id}" for device in devices]
-        self.on_gpu, self.has_bfloat16 = on_gpu, has_bfloat16
-        self.mesh = Mesh(np.array(devices), ("replica",))
-        self.whole, self.split = NamedSharding(self.mesh, P()), NamedSharding(self.mesh, _SPLIT)
+        self.on_gpu, self.has_bfloat16, self.cluster = devices[0].platform != "cpu", has_bfloat16, cluster
+        self.mesh = Mesh(np.array(devices), (AXIS,))
+        self.whole, self.split = NamedSharding(self.mesh, P()), NamedSharding(self.mesh, P(AXIS))
+        # The last CPU device plays the host, which keeps it apart from CPU replicas where there is a spare one.
+        self.host = jax.local_devices(backend="cpu")[-1]
 
-    @contextmanager
-    def scope(self) -> Iterator[None]:
-        with jax.default_device(self.mesh.devices[0]):
-            yield
+    def scope(self) -> AbstractContextManager:
+        # Variables begin in host memory, and go to the devices in the layout that their first use asks for.
+        return jax.default_device(self.host)
+
+    def state_scope(self, weight: str, sizes: Mapping[str, int], memory: Memory) -> AbstractContextManager:
+        return self.scope()
 
     def trace_once(self, function: Callable) -> Callable:
         return jax.jit(function)
@@ -43,92 +72,61 @@ class JaxEngine(Engine):
     def remat(self, function: Callable) -> Callable:
         return jax.checkpoint(function)
 
-    def placed(self, variables: Variables) -> Tree:
-        """The variables' values on every replica. A user or a callback may have assigned them anywhere."""
+    @staticmethod
+    def placed(variables: Variables, sharding: Callable[[Any], Any]) -> Tree:
+        """The variables' values, each laid out as sharding(value). A callback may have assigned them anywhere."""
         for variable in variables.values():
-            if variable.value.sharding != self.whole:
-                variable.assign(jax.device_put(variable.value, self.whole))
-        return _values(variables)
+            if variable.value.sharding != (wanted := sharding(variable.value)):
+                variable.assign(jax.device_put(variable.value, wanted))
+        return {name: variable.value for name, variable in variables.items()}
 
     def stacked(self, batches: Sequence[Tree]) -> Tree:
         return jax.device_put(jax.tree.map(lambda *leaves: np.stack(leaves), *batches), self.split)
 
-    def on_each(self, function: Callable) -> Callable:
-        """function(shared, own) on every replica. `own` and the result have a leading axis of replicas."""
-
-        def local(shared: Tree, own: Tree) -> Tree:
-            return jax.tree.map(lambda x: x[None], function(shared, jax.tree.map(lambda x: x[0], own)))
-
-        # Without check_vma, gradients stay on their replica instead of being summed in every pass.
-        return jax.shard_map(local, mesh=self.mesh, in_specs=(P(), _SPLIT), out_specs=_SPLIT, check_vma=False)
-
     def replicate(
         self, function: Callable[[Tree, Tree], Tensor], weights: Variables
     ) -> Callable[[Sequence[Tree]], list]:
-        program = jax.jit(self.on_each(function))
-        return lambda batches: list(np.asarray(program(self.placed(weights), self.stacked(batches))))
+        def local(values: Tree, batch: Tree) -> Tensor:
+            return function(values, first_of_each(batch))[None]
 
-    def stepper(self, totals: Totals, update: Update, weights: Variables, state: Variables) -> Stepper:
-        return _Stepper(self, totals, update, weights, state)
+        program = jax.jit(
+            jax.shard_map(local, mesh=self.mesh, in_specs=(P(), P(AXIS)), out_specs=P(AXIS), check_vma=False)
+        )
+
+        def on_the_mesh(value: Any) -> Any:  # weights that training has sharded stay so
+            return value.sharding if getattr(value.sharding, "mesh", None) == self.mesh else self.whole
+
+        return lambda batches: list(np.asarray(program(self.placed(weights, on_the_mesh), self.stacked(batches))))
+
+    def stepper(self, totals: Totals, rule: Rule, weights: Variables, memory: Memory) -> Stepper:
+        return JaxStepper(self, totals, rule, weights, memory)
 
     def is_out_of_memory(self, error: Exception) -> bool:
         return "RESOURCE_EXHAUSTED" in str(error)
 
-
-class _Stepper(Stepper):
-    def __init__(self, engine: JaxEngine, totals: Totals, update: Update, weights: Variables, state: Variables) -> None:
-        self._engine, self._weights, self._state = engine, weights, state
-        self._sums: Tree = None
-
-        def add_gradients(shared: Tree, own: Tree) -> Tree:
-            (values, first), (sums, batch) = shared, own
-            gradients, new = jax.grad(lambda values: ((new := totals(values, batch))[0], new), has_aux=True)(values)
-            return jax.tree.map(lambda old, x: jnp.where(first, x, old + x), sums, (gradients, new))
-
-        def apply_update(values: Tree, slots: Tree, sums: Tree, factor: Tensor) -> Tree:
-            gradients, summed = jax.tree.map(lambda x: x.sum(axis=0), sums)
-            return update(values, slots, gradients, summed, factor)
-
-        each = engine.on_each(add_gradients)
-        self.gradient_program = jax.jit(lambda shared, sums, batch: each(shared, (sums, batch)), donate_argnums=1)
-        self.update_program = jax.jit(apply_update, donate_argnums=(0, 1), out_shardings=engine.whole)
-
-    def accumulate(self, batches: Sequence[Tree], first: bool) -> Tensor:
-        engine = self._engine
-        # A pass that fails takes the donated sums with it.
-        sums, self._sums = self._sums, None
-        if sums is None:
-
-            def zeros(*shape: int) -> Tensor:
-                return jnp.zeros((len(engine.devices), *shape), device=engine.split)
-
-            sums = {name: zeros(*weight.shape) for name, weight in self._weights.items()}, zeros(3)
-        self._sums = self.gradient_program((engine.placed(self._weights), first), sums, engine.stacked(batches))
-        return self._sums[1]
-
-    def apply(self, factor: float) -> Tensor:
-        placed = self._engine.placed
-        *new, metrics = self.update_program(placed(self._weights), placed(self._state), self._sums, np.float32(factor))
-        for variables, values in zip((self._weights, self._state), new, strict=True):
-            for name, value in values.items():
-                variables[name].assign(value)
-        return metrics
+    def peak_bytes(self) -> int | None:
+        return max(device.memory_stats()["peak_bytes_in_use"] for device in self.mesh.devices) if self.on_gpu else None
 
 
-def start(devices: Devices) -> Engine:
+_join = cache(_Cluster)
+
+
+def start(devices: Devices, training: bool) -> Engine:
     cpus = devices.cpu_replicas or 1
     if jax.config.jax_compilation_cache_dir is None:
         jax.config.update("jax_compilation_cache_dir", str(compile_cache("jax", jax.__version__)))
     # Otherwise recent GPUs round float32 products to 10 bits.
     os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")
     with suppress(RuntimeError):  # JAX has already started
-        if cpus > 1:
+        if cpus > max(1, jax.config.jax_num_cpu_devices):
             jax.config.update("jax_num_cpu_devices", cpus)
+    addresses, index = described() if training else ([], 0)
+    cluster = _join(addresses[0], len(addresses), index) if len(addresses) > 1 else None
     usable = [device for device in jax.local_devices() if device.platform != "cpu"] if wants_gpus(devices) else []
     chosen = [usable[number] for number in choose_gpus(devices, len(usable), "JAX", "jax-cuda")]
     if chosen:
-        return JaxEngine(chosen, True, all(float(getattr(gpu, "compute_capability", 8)) >= 8 for gpu in chosen))
-    if len(jax.devices("cpu")) < cpus:
+        return JaxEngine(chosen, all(float(getattr(gpu, "compute_capability", 8)) >= 8 for gpu in chosen), cluster)
+    if len(processors := jax.local_devices(backend="cpu")) < cpus:
         raise UserError("JAX has already started with fewer CPU devices. Build the model before any other use of it.")
     # JAX's CPU products are slower in bfloat16 than in float32, even where the processor has the instructions.
-    return JaxEngine(jax.devices("cpu")[:cpus], False, False)
+    return JaxEngine(processors[:cpus], False, cluster)

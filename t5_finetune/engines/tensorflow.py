@@ -1,60 +1,95 @@
-"""The TensorFlow engine: MirroredStrategy, with one XLA program on each replica.
-
-Keras's own step turns XLA off under a strategy and clips before the all-reduce. Here the gradients and the update
-are XLA programs that take one replica's variables as arguments, and the all-reduce runs between them.
-"""
+"""The TensorFlow engine: MirroredStrategy, and MultiWorkerMirroredStrategy for the all-reduce between machines."""
 
 import logging
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from functools import cache
 from typing import Any
 
-from t5_finetune.engines.base import Engine, Stepper, Tensor, Totals, Tree, Update, Variables
+from t5_finetune.engines.base import Engine, Rule, Stepper, Tensor, Totals, Tree, Variables
+from t5_finetune.engines.cluster import Cluster, described
 from t5_finetune.engines.hardware import choose_gpus, cpu_features, wants_gpus
-from t5_finetune.engines.tensorflow_runtime import configure, tf
+from t5_finetune.engines.tensorflow_runtime import configure, graph, read, tf
+from t5_finetune.engines.tensorflow_step import DividedStepper, MirroredStepper
 from t5_finetune.errors import UserError
-from t5_finetune.settings import Devices
+from t5_finetune.settings import Devices, Memory
 
 
-def _read(variables: Tree) -> Tree:
-    return tf.nest.map_structure(lambda variable: variable.read_value(), variables)
+class _Cluster(Cluster):
+    def __init__(self, size: int, index: int) -> None:
+        from tensorflow.python.eager.context import context
 
+        options = tf.distribute.experimental.CommunicationOptions(bytes_per_pack=2**28)
+        self.strategy = tf.distribute.MultiWorkerMirroredStrategy(communication_options=options)
+        self._context = context()
+        super().__init__(size, index)
 
-def _assign(variables: Tree, values: Tree) -> None:
-    tf.nest.map_structure(lambda variable, value: variable.assign(value, read_value=False), variables, values)
+    def _set(self, key: str, value: str) -> None:
+        self._context.set_config_key_value(key, value)
 
-
-def _graph(function: Callable, **options: Any) -> Any:
-    return tf.function(function, autograph=False, **options)
+    def _take(self, key: str) -> str | None:
+        try:
+            value = self._context.get_config_key_value(key, timeout_in_ms=2)
+        except tf.errors.DeadlineExceededError:
+            return None
+        self._context.delete_config_key_value(key)
+        return value
 
 
 class TensorFlowEngine(Engine):
     name = "TensorFlow"
 
-    def __init__(self, devices: list[str], on_gpu: bool, has_bfloat16: bool) -> None:
-        self.devices, self.on_gpu, self.has_bfloat16 = devices, on_gpu, has_bfloat16
+    def __init__(self, devices: list[str], host: str, has_bfloat16: bool, cluster: _Cluster | None) -> None:
+        self.devices, self.host, self.has_bfloat16, self.cluster = devices, host, has_bfloat16, cluster
+        self.on_gpu = "GPU" in devices[0]
         # NCCL's default packs all gradients into one all-reduce.
-        reducer = tf.distribute.NcclAllReduce() if on_gpu else tf.distribute.ReductionToOneDevice()
+        reducer = tf.distribute.NcclAllReduce() if self.on_gpu else tf.distribute.ReductionToOneDevice()
         self.strategy = tf.distribute.MirroredStrategy(devices, reducer)
+        self.reducing_strategy = cluster.strategy if cluster else self.strategy
 
     def scope(self) -> AbstractContextManager:
         return self.strategy.scope()
+
+    def homes(self, sizes: Mapping[str, int], memory: Memory) -> dict[str, str]:
+        """The one device that has each weight's optimizer state, or nothing if every replica has it all."""
+        if memory.offload:
+            return dict.fromkeys(sizes, self.host)
+        homes, loads = {}, dict.fromkeys(self.devices, 0)
+        for name in sorted(sizes, key=lambda name: -sizes[name]) if memory.shard and len(loads) > 1 else ():
+            homes[name] = min(loads, key=loads.__getitem__)
+            loads[homes[name]] += sizes[name]
+        return homes
+
+    def state_scope(self, weight: str, sizes: Mapping[str, int], memory: Memory) -> AbstractContextManager:
+        home = self.homes(sizes, memory).get(weight)
+        return tf.device(home) if home else self.scope()
 
     def trace_once(self, function: Callable) -> Callable:
         # Differentiating a nested tf.function turns its inputs into XLA constants, and so recompiles every step.
         return function
 
     def remat(self, function: Callable) -> Callable:
+        from tensorflow.compiler.tf2xla.python.xla import optimization_barrier
+
         def recomputed(*arguments: Tree) -> Tensor:
-            # tf.recompute_grad takes flat floating-point arguments only.
             leaves = tf.nest.flatten(arguments)
             floats = [index for index, leaf in enumerate(leaves) if leaf.dtype.is_floating]
 
-            def of_floats(*values: Tensor) -> Tensor:
+            def call(values: Sequence[Tensor]) -> Tensor:
                 given = dict(zip(floats, values, strict=True))
                 return function(*tf.nest.pack_sequence_as(arguments, [given.get(i, x) for i, x in enumerate(leaves)]))
 
-            return tf.recompute_grad(of_floats)(*(leaves[index] for index in floats))
+            @tf.custom_gradient
+            def forward(*values: Tensor) -> tuple[Tensor, Callable]:
+                def backward(upstream: Tensor) -> list[Tensor]:
+                    # Without the barrier, XLA would merge this with the first computation, or run it early.
+                    *fresh, upstream = optimization_barrier(*values, tf.convert_to_tensor(upstream))
+                    return tf.gradients(call(fresh), fresh, upstream)
+
+                return call(values), backward
+
+            return forward(*(leaves[index] for index in floats))
 
         return recomputed
 
@@ -76,76 +111,28 @@ class TensorFlowEngine(Engine):
         self, function: Callable[[Tree, Tree], Tensor], weights: Variables
     ) -> Callable[[Sequence[Tree]], list]:
         copies = self.copies(weights)
-        program = _graph(lambda variables, batch: function(_read(variables), batch), jit_compile=True)
-        return _graph(lambda batches: self.on_each(program, list(zip(copies, batches, strict=True))))
+        program = graph(lambda variables, batch: function(read(variables), batch), jit_compile=True)
+        return graph(lambda batches: self.on_each(program, list(zip(copies, batches, strict=True))))
 
-    def stepper(self, totals: Totals, update: Update, weights: Variables, state: Variables) -> Stepper:
-        return _Stepper(self, totals, update, weights, state)
+    def stepper(self, totals: Totals, rule: Rule, weights: Variables, memory: Memory) -> Stepper:
+        homes = self.homes({name: math.prod(weight.shape) for name, weight in weights.items()}, memory)
+        return (
+            DividedStepper(self, totals, rule, weights, homes)
+            if homes
+            else MirroredStepper(self, totals, rule, weights)
+        )
 
     def is_out_of_memory(self, error: Exception) -> bool:
         return isinstance(error, tf.errors.ResourceExhaustedError)
 
-
-class _Stepper(Stepper):
-    def __init__(
-        self, engine: TensorFlowEngine, totals: Totals, update: Update, weights: Variables, state: Variables
-    ) -> None:
-        self._engine = engine
-        self._weights, self._state = engine.copies(weights), engine.copies(state)
-        self._sums = []
-        for device in engine.devices:
-            with tf.device(device):
-                gradients = {name: tf.Variable(tf.zeros(weight.shape)) for name, weight in weights.items()}
-                self._sums.append((gradients, tf.Variable(tf.zeros(3))))
-
-        def add_gradients(variables: Tree, sums: Tree, batch: Tree, first: Tensor) -> Tensor:
-            values = _read(variables)
-            own = totals(values, batch)
-            dense = map(tf.convert_to_tensor, tf.gradients(own[0], list(values.values())))
-            new = dict(zip(values, dense, strict=True)), own
-            _assign(sums, tf.nest.map_structure(lambda old, x: tf.where(first, x, old + x), _read(sums), new))
-            return own
-
-        def apply_update(variables: Tree, slots: Tree, sums: Tree, factor: Tensor) -> Tensor:
-            gradients, summed = tf.nest.map_structure(tf.convert_to_tensor, sums)
-            *new, metrics = update(_read(variables), _read(slots), gradients, summed, factor)
-            _assign([variables, slots], new)
-            return metrics
-
-        self.gradient_program = _graph(add_gradients, jit_compile=True)
-        self.update_program = _graph(apply_update, jit_compile=True)
-        self._accumulate, self._apply = _graph(self._accumulate_graph), _graph(self._apply_graph)
-
-    def _accumulate_graph(self, batches: Sequence[Tree], first: Tensor) -> Tensor:
-        arguments = [(*own, first) for own in zip(self._weights, self._sums, batches, strict=True)]
-        return tf.add_n(self._engine.on_each(self.gradient_program, arguments))
-
-    def _all_reduced(self) -> list[Tree]:
-        strategy = self._engine.strategy
-        if len(self._sums) == 1:
-            return self._sums
-        own = strategy.experimental_distribute_values_from_function(
-            lambda context: self._read_on(context.replica_id_in_sync_group)
-        )
-        summed = strategy.run(lambda sums: tf.distribute.get_replica_context().all_reduce("sum", sums), args=(own,))
-        return list(strategy.experimental_local_results(summed))
-
-    def _read_on(self, replica: int) -> Tree:
-        with tf.device(self._engine.devices[replica]):
-            return _read(self._sums[replica])
-
-    def _apply_graph(self, factor: Tensor) -> Tensor:
-        arguments = [(*own, factor) for own in zip(self._weights, self._state, self._all_reduced(), strict=True)]
-        return self._engine.on_each(self.update_program, arguments)[0]
-
-    def accumulate(self, batches: Sequence[Tree], first: bool) -> Tensor:
-        return self._accumulate(batches, tf.constant(first))
-
-    def apply(self, factor: float) -> Tensor:
-        return self._apply(tf.constant(factor, tf.float32))
+    def peak_bytes(self) -> int | None:
+        return max(tf.config.experimental.get_memory_info(d)["peak"] for d in self.devices) if self.on_gpu else None
 
 
-def start(devices: Devices) -> Engine:
+_join = cache(_Cluster)
+
+
+def start(devices: Devices, training: bool) -> Engine:
     tf.get_logger().setLevel(logging.ERROR)
     physical = tf.config.list_physical_devices("GPU") if wants_gpus(devices) else []
     numbers = choose_gpus(devices, len(physical), "TensorFlow", "cuda")
@@ -154,12 +141,20 @@ def start(devices: Devices) -> Engine:
     # Otherwise recent GPUs round float32 products to 10 bits.
     tf.config.experimental.enable_tensor_float_32_execution(False)
     chosen, visible = [physical[number] for number in numbers], tf.config.get_visible_devices("GPU")
-    if len(tf.config.list_logical_devices("CPU")) < cpus or not set(chosen) <= set(visible):
-        raise UserError(
-            "TensorFlow has already started with other devices. Build the model before any other use of it."
-        )
-    if not chosen:
-        has_bfloat16 = bool(cpu_features() & {"avx512_bf16", "amx_bf16"})
-        return TensorFlowEngine([f"/CPU:{number}" for number in range(cpus)], False, has_bfloat16)
-    capabilities = [tf.config.experimental.get_device_details(gpu).get("compute_capability", (0, 0)) for gpu in chosen]
-    return TensorFlowEngine([f"/GPU:{visible.index(gpu)}" for gpu in chosen], True, min(capabilities) >= (8, 0))
+    addresses, index = described() if training else ([], 0)
+    if len(addresses) > 1 and cpus > 1:
+        raise UserError("MultiWorkerMirroredStrategy has one CPU replica a worker, so leave out --cpu-replicas.")
+    cluster = _join(len(addresses), index) if len(addresses) > 1 else None
+    processors = [device.name for device in tf.config.list_logical_devices("CPU")]
+    if len(processors) < cpus or not set(chosen) <= set(visible):
+        raise UserError("TensorFlow has already started with other devices. Build the model before any other use.")
+    if chosen:
+        capabilities = [tf.config.experimental.get_device_details(g).get("compute_capability", (0, 0)) for g in chosen]
+        names, has_bfloat16 = [f"/GPU:{visible.index(gpu)}" for gpu in chosen], min(capabilities) >= (8, 0)
+    else:
+        names, has_bfloat16 = [f"/CPU:{n}" for n in range(cpus)], bool(cpu_features() & {"avx512_bf16", "amx_bf16"})
+    # The last logical CPU plays the host, which keeps it apart from CPU replicas.
+    host = "/CPU:0" if chosen or cluster else processors[-1]
+    return TensorFlowEngine(
+        list(cluster.strategy.extended.worker_devices) if cluster else names, host, has_bfloat16, cluster
+    )

@@ -4,6 +4,7 @@ import importlib.metadata
 import os
 import sys
 import tempfile
+from collections.abc import Callable
 from contextlib import suppress
 from types import ModuleType
 from typing import Any
@@ -56,3 +57,12 @@ def configure(cpus: int = 1, gpus: list[int] | None = None) -> None:
             tf.config.set_visible_devices([physical[number] for number in sorted(gpus)], "GPU")
         for gpu in tf.config.get_visible_devices("GPU"):
             tf.config.experimental.set_memory_growth(gpu, True)
+
+
+def graph(function: Callable, **options: Any) -> Any:
+    return tf.function(function, autograph=False, **options)
+
+
+def read(variables: Any) -> Any:
+    """The values of a nest of variables, or of tensors."""
+    return tf.nest.map_structure(tf.convert_to_tensor, variables)

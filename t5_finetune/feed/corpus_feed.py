@@ -8,12 +8,14 @@ remakes one group.
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain, count, groupby
 from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 
+from t5_finetune.engines.cluster import Cluster
 from t5_finetune.errors import UserError
 from t5_finetune.feed.encoded import Encoder
 from t5_finetune.feed.layout import Example, lengths_of
@@ -48,9 +50,18 @@ class Objective:
             ]
         return [(np.array(source, np.int32), np.array(target, np.int32)) for source, target in pairs]
 
-    def __call__(self, task: tuple[list[str], list[int]]) -> list[Example]:
+    def __call__(self, task: tuple[list[str], list[int]]) -> bytes:
+        """A task's examples as integers, for another process or machine: the count of sides, their lengths, the ids."""
         random = np.random.default_rng(task[1])
-        return [example for document in task[0] for example in self.examples(document, random)]
+        sides = [side for document in task[0] for example in self.examples(document, random) for side in example]
+        return np.concatenate([[len(sides), *map(len, sides)], *sides], dtype=np.int32).tobytes()
+
+
+def _unpack(data: bytes) -> Iterator[Example]:
+    numbers = np.frombuffer(data, np.int32)
+    lengths, ids = np.split(numbers[1:], numbers[:1])
+    sides = np.split(ids, np.cumsum(lengths))[:-1]
+    return zip(sides[::2], sides[1::2], strict=True)
 
 
 class _Group(NamedTuple):
@@ -73,7 +84,16 @@ def _tasks(documents: list[str]) -> list[list[str]]:
 class CorpusFeed:
     steps_per_epoch: int | None = None
 
-    def __init__(self, corpus: Corpus, objective: Objective, batch_size: int, seed: int, workers: int) -> None:
+    def __init__(
+        self,
+        corpus: Corpus,
+        objective: Objective,
+        batch_size: int,
+        seed: int,
+        workers: int,
+        cluster: Cluster | None = None,
+    ) -> None:
+        self._cluster = cluster
         self._corpus, self._objective = corpus, objective
         self._batch_size, self._seed, self._workers = batch_size, seed, workers
         self.held: set[int] = set()
@@ -126,9 +146,13 @@ class CorpusFeed:
         groups: deque[_Group] = deque()
         # A worker takes longer to start than a small corpus takes to process.
         workers = self._workers if self._corpus.bytes > 10 * TASK_CHARACTERS else 0
-        results = parallel_map(self._objective, self._work(epoch, place, first_group, groups), workers)
+        work, tasks = (
+            partial(parallel_map, self._objective, workers=workers),
+            self._work(epoch, place, first_group, groups),
+        )
+        results = self._cluster.share(work, tasks) if self._cluster else work(tasks)
         for group, own in groupby(results, lambda _: groups.popleft()):
-            examples = list(chain.from_iterable(own))
+            examples = list(chain.from_iterable(map(_unpack, own)))
             order = np.random.default_rng([self._seed, epoch, group.window.line, group.number]).permutation(
                 len(examples)
             )

@@ -15,6 +15,7 @@ from keras import ops
 from t5_finetune.model.attention import Side, attend, position_bias, to_flat, to_grid
 from t5_finetune.model.config import ModelConfig
 from t5_finetune.model.dropout import dropout, fold
+from t5_finetune.model.float8 import float8_product
 
 Tensor = Any
 Weights = Mapping[str, Tensor]
@@ -43,6 +44,7 @@ class T5:
     config: ModelConfig
     dtype: str = "float32"
     dropout: float = 0.0
+    float8: bool = False
     # Wraps a layer's function, to trace it once for the whole stack or to recompute it in the backward pass.
     wrap: Callable[[Callable], Callable] = lambda layer: layer
 
@@ -85,7 +87,11 @@ class T5:
         """One layer. `attention` has "self" and, in the decoder, "cross"; callers decide where keys come from."""
         for site, (part, mix) in enumerate({**attention, "ffn": partial(self._activate, keys)}.items()):
             normed = ops.cast(self._norm(hidden, weights[f"{part}.norm"]), self.dtype)
-            change = ops.matmul(mix(ops.matmul(normed, weights[f"{part}.in"])), weights[f"{part}.out"])
+            if self.float8:
+                projected = float8_product(normed, weights[f"{part}.norm"], weights[f"{part}.in"])
+            else:
+                projected = ops.matmul(normed, weights[f"{part}.in"])
+            change = ops.matmul(mix(projected), weights[f"{part}.out"])
             hidden = hidden + self._drop(ops.cast(change, "float32"), keys, site)
         return hidden
 

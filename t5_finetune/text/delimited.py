@@ -76,10 +76,12 @@ def _tabs_are_quoted(path: Path, encoding: str | None) -> bool:
         if not kinds["open"]:
             # With no doubled quote anywhere, a few wholly quoted cells are quotations, and many are syntax.
             return bool(kinds["escaped"]) or 2 * kinds["plain"] >= widths.total()
-        if _fitting(widths) < widths.total():  # cells of several lines or with tabs, perhaps
+        misfits = widths.total() - _fitting(widths)
+        if misfits or kinds["escaped"]:  # cells of several lines or with tabs, perhaps
             file.seek(0)
             quoted = _widths(_parse(lines(file, path), "\t", True, path))
-            if not quoted[0] and quoted.total() - _fitting(quoted) < widths.total() - _fitting(widths):
+            # Quoting must explain more rows than plain text does, or as many and the doubled quotes too.
+            if not quoted[0] and quoted.total() - _fitting(quoted) < misfits + bool(kinds["escaped"]):
                 return True
     if kinds["escaped"]:
         raise UserError(

@@ -1,10 +1,12 @@
 """Makes a model on its devices. Importing this does not import Keras, so the backend is still open."""
 
+import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from t5_finetune.engines import start_engine
 from t5_finetune.engines.base import Engine
+from t5_finetune.errors import UserError
 from t5_finetune.settings import Building, Predicting
 from t5_finetune.text.tokenizer import Tokenizer
 from t5_finetune.weights.checkpoint import Checkpoint
@@ -18,14 +20,22 @@ def place(checkpoint: Checkpoint, engine: Engine, settings: Building | Predictin
     """The checkpoint on the engine's devices; compiled for training if the settings hold a recipe."""
     from t5_finetune.training.keras_model import T5Model
 
+    training = isinstance(settings, Building)
+    if settings.precision == "float8" and not training:
+        raise UserError("--precision float8 is for training. Predict in bfloat16 or float32.")
+    full = Building.parse(Building.given_in(settings))
     with engine.scope():
-        return T5Model(checkpoint, engine, Building.parse(Building.given_in(settings)), isinstance(settings, Building))
+        model = T5Model(checkpoint, engine, full, training)
+    if training:
+        sizes = {name: math.prod(shape) for name, shape in checkpoint.config.shapes().items()}
+        model.optimizer.allocate(lambda name: engine.state_scope(name, sizes, full))
+    return model
 
 
 def _open(kind: type[Building | Predicting], model: str | Path, tokenizer: Any, values: dict[str, Any]) -> "T5Model":
     loaded = tokenizer if isinstance(tokenizer, Tokenizer) else None
     settings = kind.parse(values | ({"tokenizer": str(tokenizer)} if tokenizer and not loaded else {}))
-    engine = start_engine(settings)
+    engine = start_engine(settings, kind is Building)
     return place(load_checkpoint(model, settings, getattr(settings, "seed", 0), loaded), engine, settings)
 
 

@@ -17,9 +17,10 @@ from t5_finetune.errors import UserError
 from t5_finetune.files import new_folder, replacing_folder
 from t5_finetune.model.config import ModelConfig
 from t5_finetune.model.t5 import T5
-from t5_finetune.settings import Building, Decoding, Devices, Input, Memory, Recipe
+from t5_finetune.settings import Building, Decoding, Devices, Input, Memory, Predicting, Recipe
 from t5_finetune.text.sentence_piece import SentencePiece
 from t5_finetune.text.word_piece import WordPiece
+from t5_finetune.training.builder import place
 from t5_finetune.training.fit import evaluate, fit
 from t5_finetune.training.optimizers import OPTIMIZERS, Optimizer
 from t5_finetune.training.trainer import Trainer
@@ -30,11 +31,11 @@ from t5_finetune.weights.checkpoint import Checkpoint
 @keras.saving.register_keras_serializable("t5_finetune")
 class T5Model(keras.Model):
     def __init__(self, checkpoint: Checkpoint, engine: Engine, settings: Building, trainable: bool) -> None:
-        """Call this inside the engine's scope."""
+        """`builder.place` calls this, inside the engine's scope."""
         precision = settings.precision
         if precision == "auto":
             precision = "bfloat16" if trainable and engine.has_bfloat16 else "float32"
-        super().__init__(name="t5", dtype="mixed_bfloat16" if precision == "bfloat16" else "float32")
+        super().__init__(name="t5", dtype="float32" if precision == "float32" else "mixed_bfloat16")
         self.engine, self.settings = engine, settings
         self.config, self.tokenizer = checkpoint.config, checkpoint.tokenizer
         self.input_settings, self.decoding = checkpoint.input, checkpoint.decoding
@@ -66,7 +67,9 @@ class T5Model(keras.Model):
             if getattr(self, "optimizer", None) is None:
                 raise UserError("load_model gives a model for prediction. To train it, open it with build_model.")
             wrap = self.engine.remat if self.settings.remat else self.engine.trace_once
-            model = T5(self.config, self.compute_dtype, self.settings.dropout, wrap)
+            model = T5(
+                self.config, self.compute_dtype, self.settings.dropout, self.settings.precision == "float8", wrap
+            )
             self._trainer = Trainer(self.engine, model, self.named_weights, self.optimizer, Memory.of(self.settings))
         return self._trainer
 
@@ -158,7 +161,7 @@ class T5Model(keras.Model):
             name, data = config["tokenizer"]
             tokenizer = (WordPiece if name == WordPiece.file_name else SentencePiece)(base64.b64decode(data))
         saved = Input.parse(config["input"]), Decoding.parse(config["decoding"])
-        engine = start_engine(Devices())
-        with engine.scope():
-            checkpoint = Checkpoint(ModelConfig.model_validate(config["config"]), {}, tokenizer, *saved)
-            return cls(checkpoint, engine, Building.parse(config["recipe"] or {}), bool(config["recipe"]))
+        checkpoint = Checkpoint(ModelConfig.model_validate(config["config"]), {}, tokenizer, *saved)
+        return place(
+            checkpoint, start_engine(Devices()), Building.parse(config["recipe"]) if config["recipe"] else Predicting()
+        )

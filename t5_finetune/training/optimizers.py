@@ -1,7 +1,8 @@
 """The arithmetic of an update: mean, clipping, the optimizers and their schedules."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import keras
@@ -37,17 +38,28 @@ class Optimizer(keras.optimizers.Optimizer):
     def __init__(self, recipe: Recipe, config: ModelConfig) -> None:
         super().__init__(learning_rate=recipe.learning_rate, name=recipe.optimizer.replace("-", "_"))
         self.recipe, self.architecture = recipe, config
-        self._slots = [
-            self.add_variable(shape, name=f"{name}.{slot}")
-            for name, whole in config.shapes().items()
-            for slot, shape in self.slots(name, whole).items()
-        ]
+        self._slots: list[Any] = []
+
+    def allocate(self, scope: Callable[[str], AbstractContextManager]) -> None:
+        """Make each weight's state inside scope(its name)."""
+        for name, whole in self.architecture.shapes().items():
+            with scope(name):
+                self._slots += [
+                    self.add_variable(s, name=f"{name}.{slot}") for slot, s in self.slots(name, whole).items()
+                ]
         self.built = True
 
     @property
     def state(self) -> Tensors:
         slots = {variable.name: variable for variable in self._slots}
         return {"iterations": self.iterations, "learning_rate": self.learning_rate, **slots}
+
+    def state_names(self, weight: str) -> list[str]:
+        return [variable.name for variable in self._slots if variable.name.rpartition(".")[0] == weight]
+
+    @staticmethod
+    def squared_norm(gradients: Tensors) -> Tensor:
+        return ops.sum(ops.stack([ops.sum(gradient * gradient) for gradient in gradients.values()]))
 
     def slots(self, name: str, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
         raise NotImplementedError
@@ -59,14 +71,15 @@ class Optimizer(keras.optimizers.Optimizer):
         raise NotImplementedError
 
     def update(
-        self, weights: Tensors, state: Tensors, gradients: Mapping[str, Tensor], totals: Tensor, factor: Tensor
+        self, weights: Tensors, state: Tensors, gradients: Tensors, totals: Tensor, squared_norm: Tensor, factor: Tensor
     ) -> tuple[Tensors, Tensors, Tensor]:
         """Apply gradients that are summed over all of an update's tokens, unless any of them is not finite.
 
+        The weights may be some of the model's; `squared_norm` is that of all its gradients.
         The metrics are [summed loss, tokens, correct, gradient norm, learning rate].
         """
         tokens = ops.maximum(totals[1], 1.0)
-        norm = ops.sqrt(ops.sum(ops.stack([ops.sum(gradient * gradient) for gradient in gradients.values()]))) / tokens
+        norm = ops.sqrt(squared_norm) / tokens
         scale = 1 / tokens
         if self.recipe.clip_norm:
             scale = scale * ops.minimum(1.0, self.recipe.clip_norm / (norm + 1e-6))

@@ -30,8 +30,12 @@ class Result:
     step: int
     update: Update
     tokens: list[int]  # real ones, on each replica
-    host_seconds: dict[str, float]  # spent on other things than computing
+    other_seconds: dict[str, float]  # waiting for input, and the transfers between devices as timed alone
     pending: Any
+
+    @property
+    def all_tokens(self) -> int:
+        return sum(len(source) + len(target) for source, target in self.update.examples)
 
     @cached_property
     def metrics(self) -> Metrics:

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -88,6 +88,14 @@ class Run:
         settings = self.settings
         return max(step / (settings.max_steps or math.inf), epochs / (settings.epochs or math.inf))
 
+    def _validates_after(self, result: Result) -> bool:
+        step, epochs = result.step, result.update.epochs
+        return (
+            self._share_done(step, epochs) >= 1
+            or epochs % 1 == 0
+            or step % (self.settings.validate_every or math.inf) == 0
+        )
+
     def _validation_owed(self) -> bool:
         made = any(line["step"] == self.progress.step and "valid_loss" in line for line in self.folder.lines)
         return not made and (
@@ -123,13 +131,14 @@ class Run:
         self._trainer.check(result)
         metrics, progress, window = result.metrics, self.progress, self.progress.window
         progress.step, progress.epochs, progress.position = result.step, result.update.epochs, result.update.position
-        seconds = self._spend("starting and compiling" if first else "computing")
+        seconds = self._spend("starting and compiling" if first else "compute")
         added = dict(zip(_SUMS, metrics[:3], strict=False)) if metrics.finite else {"skipped": 1}
         if not first:
-            added |= {"tokens": sum(result.tokens), "examples": len(result.update.examples), "seconds": seconds}
-            for name, part in result.host_seconds.items():
+            added |= {"tokens": result.all_tokens, "examples": len(result.update.examples), "seconds": seconds}
+            for name, part in result.other_seconds.items():
+                part = min(part, progress.seconds["compute"])
                 progress.seconds[name] = progress.seconds.get(name, 0.0) + part
-                progress.seconds["computing"] -= part
+                progress.seconds["compute"] -= part
         for name, value in added.items():
             window[name] += value
 
@@ -190,6 +199,11 @@ class Run:
         self._spend("saving")
         self.report()
 
+    def time_of_a_step(self) -> str:
+        parts = {name: self.progress.seconds.get(name, 0.0) for name in ("compute", "input", "transfer")}
+        total = sum(parts.values())
+        return ", ".join(f"{name} {seconds / total:.0%}" for name, seconds in parts.items()) if total else ""
+
     def report(self) -> None:
         write_report(self.folder, self.settings, self.about, self.progress.seconds)
         self._reported = time.monotonic()
@@ -199,8 +213,7 @@ class Run:
         settings, first_step = self.settings, self.progress.step + 1
         for result in results:
             step, epochs = result.step, result.update.epochs
-            share = self._share_done(step, epochs)
-            validate = share >= 1 or epochs == int(epochs) or step % (settings.validate_every or math.inf) == 0
+            share, validate = self._share_done(step, epochs), self._validates_after(result)
             save = validate or bool(signals) or step % (settings.save_every or math.inf) == 0
             save = save or time.monotonic() - self._saved > 60 * settings.save_minutes
             # Results are read one update late, so that the device has work queued, unless it must pause anyway.
@@ -219,29 +232,54 @@ class Run:
             if validate:
                 with stop_at_once():
                     self._validate()
-                if self._ended():
+                if self._verdict():
                     return
             elif time.monotonic() - self._reported > _REPORT_SECONDS:
                 self.report()
 
-    def train(self, model: Any) -> None:
+    def _verdict(self) -> bool:
+        """Whether the run ends here. In a cluster, all go by the chief's word."""
+        cluster, ended = self._model.engine.cluster, self._ended()
+        return cluster.gather(b"%d" % ended)[0] == b"1" if cluster else ended
+
+    def _begin(self, model: Any) -> None:
         self._model, self._trainer = model, model.make_trainer()
+        if self.progress.step:
+            saved = self.folder.optimizer_state()
+            for name, variable in model.optimizer.state.items():
+                variable.assign(saved.pop(name))
+            say(f"Resuming after step {self.progress.step:,}.")
+
+    def _results(self) -> AbstractContextManager[Iterator[Result]]:
+        planner = self._trainer.plan(self.feed.lengths, self.settings.batch_size, self.total, self.feed.longest)
+        return closing(self._trainer.run(self._updates(), planner, self.progress.step, self.total))
+
+    def follow(self, model: Any) -> None:
+        """Train as a worker other than the chief: the same updates, and nothing written."""
+        self._begin(model)
+        if self._verdict():
+            return
+        asked, cluster = False, model.engine.cluster
+        with self._results() as results, stop_afterwards() as signals:
+            for result in results:
+                self._trainer.check(result)
+                if signals and not asked:  # the chief saves and ends, which ends the others
+                    asked = True
+                    cluster.ask_chief_to_stop()
+                if self._validates_after(result) and self._verdict():
+                    return
+
+    def train(self, model: Any) -> None:
+        self._begin(model)
         progress = self.progress
         with self._writing():
             self._board = Board(self.folder.path / "tensorboard", self.folder.lines)
-            if progress.step:
-                saved = self.folder.optimizer_state()
-                for name, variable in model.optimizer.state.items():
-                    variable.assign(saved.pop(name))
-                say(f"Resuming after step {progress.step:,}.")
             self._spend("starting and compiling")
             if self._validation_owed() or (self.settings.validate_first and not progress.step):
                 self._validate()
-            if self._ended():
+            if self._verdict():
                 return
-            planner = self._trainer.plan(self.feed.lengths, self.settings.batch_size, self.total, self.feed.longest)
-            results = self._trainer.run(self._updates(), planner, progress.step, self.total)
-            with Bar("Training") as bar, stop_afterwards() as signals, closing(results):
+            with self._results() as results, Bar("Training") as bar, stop_afterwards() as signals:
                 try:
                     self._loop(results, signals, bar)
                 except InputFailed as error:

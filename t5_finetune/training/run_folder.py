@@ -81,7 +81,7 @@ class RunFolder:
             checkpoint.rename(self.last)
         if not self.best.exists() and (interrupted := self.path / ".best.old").exists():
             interrupted.rename(self.best)
-        progress = native.read_json(self.last / "state.json")
+        progress = self.progress()
         # Only a line with its end was written whole.
         written = self._metrics.read_text(encoding="utf-8").split("\n")[:-1] if self._metrics.exists() else []
         self.lines = [line for line in _parsed(written) if line["step"] <= progress["step"]]
@@ -106,6 +106,9 @@ class RunFolder:
     def save_best(self, checkpoint: Checkpoint) -> None:
         with replacing_folder(self.best) as folder:
             native.write(checkpoint, folder)
+
+    def progress(self) -> dict[str, Any]:
+        return native.read_json(self.last / "state.json")
 
     def optimizer_state(self) -> Tensors:
         return native.read_tensors(self.last / "optimizer.safetensors")

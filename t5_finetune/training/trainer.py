@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
+from functools import partial
 
 import numpy as np
 import psutil
@@ -22,19 +23,20 @@ from t5_finetune.training.result import InputFailed, Result
 from t5_finetune.workers import prefetch
 
 _PATIENCE = 10  # updates in a row that are not finite
+_FLOAT8_KERNEL = "__cublas$lt$matmul$f8"
 
 
 class Trainer:
     def __init__(self, engine: Engine, model: T5, weights: Variables, optimizer: Optimizer, memory: Memory) -> None:
         self._engine, self._model, self._optimizer, self._memory = engine, model, optimizer, memory
-        self.stepper = engine.stepper(
-            lambda values, batch: batch_totals(model, values, batch, gradients=True),
-            optimizer.update,
-            weights,
-            optimizer.state,
-        )
+        self.stepper = engine.stepper(partial(batch_totals, model, gradients=True), optimizer, weights, memory)
+        self._workers, self._worker = (engine.cluster.size, engine.cluster.index) if engine.cluster else (1, 0)
+        self._transfer: float | None = None
         self._described = False
         self._bad_steps: list[int] = []
+
+    def _empty(self, shape: Shape) -> list[Batch]:
+        return [lay_out([], [], shape, self._model.config)] * len(self._engine.devices)
 
     def _fits(self, shape: Shape) -> bool:
         if not self._engine.on_gpu:
@@ -46,9 +48,9 @@ class Trainer:
             needed = 4 * layers * (2 * scores + dense) * len(self._engine.devices)
             return self._memory.accumulate is not None or shape.rows == 1 or needed < psutil.virtual_memory().available
         try:
-            empty = lay_out([], [], shape, self._model.config)
-            np.asarray(self.stepper.accumulate([empty] * len(self._engine.devices), True))
-            np.asarray(self.stepper.apply(0.0))  # with no tokens it changes nothing
+            np.asarray(self.stepper.accumulate(self._empty(shape), True))
+            if not self._engine.cluster:  # whose workers may each need another number of tries
+                np.asarray(self.stepper.apply(0.0))  # with no tokens it changes nothing
         except Exception as error:
             if self._engine.is_out_of_memory(error):
                 return False
@@ -57,16 +59,14 @@ class Trainer:
 
     def plan(self, lengths: np.ndarray, batch_size: int, steps: int | None, longest: Sequence[int] = (1, 1)) -> Planner:
         """Choose the shapes, with as much accumulation as the largest of them needs to fit."""
-        replicas, accumulate = len(self._engine.devices), self._memory.accumulate or 1
+        replicas, accumulate = len(self._engine.devices) * self._workers, self._memory.accumulate or 1
         # Each further shape takes padding off every update, and takes a compilation, which a short run cannot repay.
         repaid_after = 10_000 if self._engine.on_gpu else 150
         shapes = 4 if steps is None else min(4, 1 + int(math.log(max(1, 3 * steps / repaid_after), 3)))
         while True:
             planner = Planner(lengths, batch_size, replicas, accumulate, shapes, longest)
             if self._fits(planner.shapes[-1]):
-                if accumulate > 1:
-                    say(f"Each update is accumulated over {accumulate} passes.")
-                return planner
+                break
             if self._memory.accumulate or planner.shapes[-1].rows == 1:
                 first = "Raise or leave out --accumulate" if self._memory.accumulate else "One example is too much"
                 raise UserError(
@@ -74,6 +74,17 @@ class Trainer:
                     "--optimizer adafactor, a lower --max-source-length, or `t5-finetune vocab prune`."
                 )
             accumulate *= 2
+        if cluster := self._engine.cluster:  # all must deal examples in the same way
+            accumulate = max(map(int, cluster.gather(b"%d" % accumulate)))
+            planner = Planner(lengths, batch_size, replicas, accumulate, shapes, longest)
+        if accumulate > 1:
+            say(f"Each update is accumulated over {accumulate} passes.")
+        if self._model.float8 and not (
+            self._engine.on_gpu and _FLOAT8_KERNEL in self.stepper.compiled_text(self._empty(planner.shapes[-1]))
+        ):
+            lacking = "The compiled program" if self._engine.on_gpu else "This hardware"
+            say(f"{lacking} has no float8 kernel: values are rounded, then multiplied as usual, which is slower.")
+        return planner
 
     def _prepare(
         self, updates: Iterable[Update], planner: Planner, first_step: int
@@ -83,9 +94,10 @@ class Trainer:
             for step, update in enumerate(updates, first_step):
                 examples = without_start(update.examples, config)
                 passes = planner.passes(lengths_of(examples))
+                own = [(shape, shares[self._worker :: self._workers]) for shape, shares in passes]
                 yield (
                     update,
-                    [[lay_out(examples, own, shape, config, seed, step) for own in shares] for shape, shares in passes],
+                    [[lay_out(examples, s, shape, config, seed, step) for s in shares] for shape, shares in own],
                 )
         except UserError as error:
             raise InputFailed(str(error)) from error
@@ -111,7 +123,11 @@ class Trainer:
                     sum(int(b[side]["mask"].sum()) for b in own for side in ("source", "target"))
                     for own in zip(*passes, strict=True)
                 ]
-                yield Result(step, update, tokens, {"waiting for input": waited}, pending)
+                if self._transfer is None:
+                    np.asarray(pending)
+                    moves = len(tokens) * self._workers > 1 or self._memory.offload
+                    self._transfer = self.stepper.transfer_seconds() if moves else 0.0
+                yield Result(step, update, tokens, {"input": waited, "transfer": self._transfer}, pending)
                 waiting = time.perf_counter()
 
     def check(self, result: Result) -> None:
@@ -123,7 +139,9 @@ class Trainer:
                 f"{d} {n / sum(result.tokens):.0%}" for d, n in zip(engine.devices, result.tokens, strict=True)
             )
             precision = "mixed_bfloat16" if self._model.dtype == "bfloat16" else self._model.dtype
-            say(f"Training with {engine.name} in {precision}. Devices and their shares of the tokens: {shares}")
+            precision += " with float8" * self._model.float8
+            precision += f", as worker {self._worker} of {self._workers}" * (self._workers > 1)
+            say(f"Training with {engine.name} in {precision}. Shares of the tokens: {shares}")
             loss, chance = metrics.summed_loss / metrics.target_tokens, math.log(self._model.config.vocab_size)
             if loss > 2 * chance:
                 say(

@@ -1,6 +1,8 @@
 """Turns a model's name into a path, by downloading from the Hugging Face Hub if it is not one already."""
 
 import re
+import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 from t5_finetune.console import excerpt
@@ -12,9 +14,12 @@ _WEIGHTS = (["model*.safetensors*", "weights.safetensors"], ["pytorch_model*.bin
 
 def _download(name: str, patterns: list[str]) -> Path:
     import huggingface_hub
+    from huggingface_hub.utils import disable_progress_bars
 
     try:
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
+        # Only weights take long enough to want a progress bar.
+        with nullcontext() if patterns in _WEIGHTS and sys.stderr.isatty() else disable_progress_bars():
+            return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
     except Exception as error:  # the Hub's client and its HTTP library raise many kinds
         cause: BaseException = error
         while cause.__cause__ and not hasattr(cause, "response"):

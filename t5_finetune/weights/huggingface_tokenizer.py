@@ -16,4 +16,5 @@ def write_tokenizer(tokenizer: Tokenizer, max_length: int, folder: Path) -> None
     else:
         # RoFormer's tokenizer is also jieba, then WordPiece.
         saved |= {"tokenizer_class": "RoFormerTokenizer", "do_lower_case": True}
+        saved |= {"bos_token": "[CLS]", "eos_token": "[SEP]"}  # CTranslate2 needs both
     (folder / "tokenizer_config.json").write_text(json.dumps(saved, indent=2))

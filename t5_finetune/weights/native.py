@@ -52,6 +52,9 @@ def write_tensors(tensors: Tensors, path: Path) -> None:
 
 def write(checkpoint: Checkpoint, folder: Path) -> None:
     """Files that are already in `folder`, such as the optimizer's state, get a checksum too."""
+    for name, tensor in checkpoint.tensors.items():
+        if not np.isfinite(tensor).all():
+            raise UserError(f"{name} has overflowed, so the model is not saved. Try a lower --learning-rate.")
     write_tensors(checkpoint.tensors, folder / WEIGHTS)
     if checkpoint.tokenizer:
         checkpoint.tokenizer.save(folder)

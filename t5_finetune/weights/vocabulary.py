@@ -7,7 +7,7 @@ from dataclasses import replace
 import regex
 
 from t5_finetune.errors import UserError
-from t5_finetune.text.sentence_piece import WORD_START, SentencePiece
+from t5_finetune.text.sentence_piece import SENTINELS, WORD_START, SentencePiece
 from t5_finetune.text.tokenizer import Tokenizer
 from t5_finetune.text.word_piece import WordPiece
 from t5_finetune.weights.checkpoint import Checkpoint
@@ -19,7 +19,7 @@ _SCRIPTS = (
 )
 
 
-def _with_rows(checkpoint: Checkpoint, tokenizer: Tokenizer, rows: Sequence[Sequence[int]]) -> Checkpoint:
+def _with_rows(checkpoint: Checkpoint, tokenizer: Tokenizer | None, rows: Sequence[Sequence[int]]) -> Checkpoint:
     """Each new token's row is the mean of the old rows listed for it."""
     tensors = dict(checkpoint.tensors)
     for name in tensors.keys() & {"embedding", "output"}:
@@ -28,7 +28,9 @@ def _with_rows(checkpoint: Checkpoint, tokenizer: Tokenizer, rows: Sequence[Sequ
         for number, own in enumerate(rows):
             if len(own) > 1:
                 tensors[name][number] = old[list(own)].mean(axis=0)
-    config = checkpoint.config.changed(vocab_size=len(rows), start_id=tokenizer.start_id, end_id=tokenizer.end_id)
+    config = checkpoint.config.changed(vocab_size=len(rows))
+    if tokenizer:
+        config = config.changed(start_id=tokenizer.start_id, end_id=tokenizer.end_id)
     return replace(checkpoint, config=config, tensors=tensors, tokenizer=tokenizer)
 
 
@@ -80,8 +82,8 @@ def prune(checkpoint: Checkpoint, keep: Sequence[int], ready: Tokenizer | None =
     size = checkpoint.config.vocab_size
     if not all(type(number) is int and 0 <= number < size for number in keep) or len(set(keep)) < len(keep):
         raise UserError(f"A keep-list must be a JSON list of different token ids, from 0 to {size - 1}.")
-    if ready:
-        if ready.vocab_size != len(keep):
+    if ready or checkpoint.tokenizer is None:
+        if ready and not ready.vocab_size <= len(keep) <= ready.vocab_size + SENTINELS:  # a list may end with sentinels
             raise UserError(f"The keep-list has {len(keep):,} ids, and its tokenizer has {ready.vocab_size:,} tokens.")
         return _with_rows(checkpoint, ready, [[number] for number in keep])
     old = _sentence_piece(checkpoint)
@@ -93,9 +95,9 @@ def prune(checkpoint: Checkpoint, keep: Sequence[int], ready: Tokenizer | None =
     ids = list(dict.fromkeys([*(number for number in keep if number < old.vocab_size), *is_byte]))
     pieces = [proto.pieces[number] for number in ids]
     proto.ClearField("pieces")
-    proto.ClearField("self_test_data")
     proto.pieces.extend(pieces)
     new = SentencePiece(proto.SerializeToString())
     if old.sentinel_ids[-1] >= old.vocab_size and set(old.sentinel_ids) <= set(keep):
         new, ids = new.with_sentinels(), ids + old.sentinel_ids[::-1]
-    return _with_rows(checkpoint, new, [[number] for number in ids])
+    # Rows past the tokenizer's pieces stand for no text, and stay past them.
+    return _with_rows(checkpoint, new, [[number] for number in dict.fromkeys([*ids, *keep])])

@@ -25,7 +25,10 @@ for job in json.loads(Path(sys.argv[1]).read_text()):
             sources = [tokenizer.convert_ids_to_tokens(tokenizer(text).input_ids) for text in job["texts"]]
             banned = [[token] for token in tokenizer.convert_ids_to_tokens(model.generation_config.suppress_tokens)]
             outputs = ctranslate2.Translator(converted).translate_batch(
-                sources, beam_size=1, max_decoding_length=model.generation_config.max_new_tokens, suppress_sequences=banned
+                sources,
+                beam_size=1,
+                max_decoding_length=model.generation_config.max_new_tokens,
+                suppress_sequences=banned,
             )
             result["ctranslate2"] = [tokenizer.convert_tokens_to_ids(output.hypotheses[0]) for output in outputs]
     results.append(result)

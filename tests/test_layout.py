@@ -1,0 +1,63 @@
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+from support import DEMO
+
+from t5_finetune.feed.encoded import EncodedPairs, Encoder
+from t5_finetune.feed.layout import lay_out, lengths_of, without_start
+from t5_finetune.feed.planner import Planner
+from t5_finetune.feed.survey import hold_out
+from t5_finetune.model.config import ModelConfig
+from t5_finetune.settings import Reading
+from t5_finetune.text.pairs import PairFile
+
+CONFIG = ModelConfig.of_size("tiny", 99).changed(start_id=98)
+IDS = st.lists(st.integers(1, 97), min_size=1, max_size=40).map(np.array)
+
+
+@given(st.lists(st.tuples(IDS, IDS), min_size=1, max_size=12), st.integers(1, 4), st.integers(1, 3), st.integers(1, 12))
+def test_every_example_is_laid_out_once_and_whole(examples, replicas, accumulate, batch_size):
+    planner = Planner(lengths_of(examples[:2]), 25 * batch_size // 12, replicas, accumulate)
+    seen = []
+    for shape, shares in planner.passes(lengths_of(examples)):
+        assert shape in planner.shapes and len(shares) == replicas
+        for chosen in shares:
+            batch = lay_out(examples, chosen, shape, CONFIG)
+            for row, number in enumerate(chosen):
+                source, target = (batch[side]["token"].reshape(shape.rows, -1)[row] for side in ("source", "target"))
+                source, target = source[source >= 0], target[target >= 0]
+                assert batch["source"]["ids"][source].tolist() == examples[number][0].tolist()
+                assert batch["labels"][target].tolist() == examples[number][1].tolist()
+                assert batch["target"]["ids"][target].tolist() == [98, *examples[number][1][:-1]]
+            for side in (batch["source"], batch["target"]):
+                real = side["cell"] >= 0
+                assert side["token"][side["cell"][real]].tolist() == list(range(real.sum()))
+                assert side["mask"].sum() == real.sum()
+            assert (batch["labels"] >= 0).sum() == sum(len(examples[number][1]) for number in chosen)
+            seen += chosen
+    assert sorted(seen) == list(range(len(examples)))
+
+
+def test_a_leading_start_token_is_fed_but_not_predicted():
+    ((_, target),) = without_start([(np.array([5]), np.array([98, 7, 1]))], CONFIG)
+    assert target.tolist() == [7, 1]
+
+
+def test_planned_shapes_are_few_and_mostly_real_tokens_balanced_over_replicas():
+    random = np.random.default_rng(0)
+    lengths = np.stack([random.normal(140, 55, 3200).clip(9, 256), random.normal(15, 4, 3200).clip(3, 32)], 1).astype(
+        int
+    )
+    planner = Planner(lengths, 32, 2, shapes=4)
+    passes = [(update, *own) for update in lengths.reshape(-1, 32, 2) for own in planner.passes(update)]
+    assert len(planner.shapes) <= 4 and len(passes) <= 105
+    assert lengths[:, 0].sum() > 0.9 * sum(2 * shape.source_tokens for _, shape, _ in passes)
+    assert np.median([update[a].sum() / update[b].sum() for update, _, (a, b) in passes]) < 1.02
+
+
+def test_held_out_sources_never_stand_in_training(tmp_path, pieces):
+    (tmp_path / "a.tsv").write_text((DEMO / "train.tsv").read_text() * 3)
+    pairs = EncodedPairs(PairFile(tmp_path / "a.tsv", Reading()), Encoder(pieces, "", 64, 16))
+    train, held = hold_out(pairs, 0)
+    assert len(held) == 2 and len(train) == 138 and not set(held % 48) & set(train % 48)
+    assert held.tolist() == hold_out(pairs, 0)[1].tolist() != hold_out(pairs, 1)[1].tolist()

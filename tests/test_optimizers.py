@@ -1,0 +1,55 @@
+import math
+
+import numpy as np
+import pytest
+from support import needs, originals, placed, reference, small_checkpoint
+
+from t5_finetune.model.config import ModelConfig
+from t5_finetune.settings import Recipe
+
+CHECKPOINT = small_checkpoint(heads=2)
+
+
+@pytest.fixture(scope="module")
+def published(tmp_path_factory):
+    folder, random = tmp_path_factory.mktemp("optimizers"), np.random.default_rng(0)
+    # Sizes vary by element, so that a wrong block shows, and by step, so that only some steps are clipped.
+    gradients = {
+        name: (random.normal(size=(20, *t.shape)) * random.uniform(0, 0.15, t.shape)).T * random.uniform(0.2, 2, 20)
+        for name, t in CHECKPOINT.tensors.items()
+    }
+    gradients = {name: value.T.astype(np.float32) for name, value in gradients.items()}
+    np.savez(folder / "in.npz", **CHECKPOINT.tensors, **{f"gradient.{k}": v for k, v in gradients.items()})
+    reference("torch_optimizers.py", folder / "in.npz", folder / "out.npz", **originals())
+    return gradients, np.load(folder / "out.npz")
+
+
+@needs("transformers")
+@pytest.mark.parametrize("kind", ["adamw", "adam-mini", "adafactor"])
+def test_twenty_steps_follow_the_published_optimizer(published, kind):
+    from keras import ops, tree
+
+    # Transformers' Adafactor also multiplies the decay by each weight's size; ours decays alike in all three.
+    decay = 0.0 if kind == "adafactor" else 0.1
+    optimizer = placed(CHECKPOINT, train=True, optimizer=kind, learning_rate=0.01, weight_decay=decay).optimizer
+    weights, state = tree.map_structure(ops.convert_to_tensor, (CHECKPOINT.tensors, optimizer.state))
+    for step in range(20):
+        gradients = {name: ops.convert_to_tensor(value[step]) for name, value in published[0].items()}
+        totals = ops.convert_to_tensor([1.0, 4.0, 0.0])
+        weights, state, _ = optimizer.update(weights, state, gradients, totals, optimizer.squared_norm(gradients), 1.0)
+    for name, weight in weights.items():
+        np.testing.assert_allclose(weight, published[1][f"{kind}/{name}"], atol=1e-5, rtol=0, err_msg=name)
+
+
+@pytest.mark.parametrize(("kind", "most"), [("adam-mini", 0.51), ("adafactor", 0.01)])
+def test_state_beside_adamws_on_mt5_small(kind, most):
+    from t5_finetune.training.optimizers import OPTIMIZERS
+
+    config = ModelConfig.of_size("small", 250_112)
+
+    def size(name):
+        optimizer = OPTIMIZERS[name](Recipe(optimizer=name), config)
+        return sum(math.prod(slot) for item in config.shapes().items() for slot in optimizer.slots(*item).values())
+
+    assert size(kind) <= most * size("adamw")
+    assert OPTIMIZERS["adam-mini"](Recipe(), config).slots("encoder.0.self.query", (512, 384))["square"] == (1, 6)
