@@ -18,6 +18,10 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
+class WorkerDied(UserError):
+    pass
+
+
 def default_workers() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min(cores, 16)
@@ -29,6 +33,7 @@ def _serve(connection: Connection) -> None:
         function = connection.recv()
         while True:
             item = connection.recv()
+            answer: tuple[Any, Exception | None]
             try:
                 answer = function(item), None
             except Exception as error:
@@ -60,7 +65,7 @@ def parallel_map(function: Callable[[Item], Result], items: Iterable[Item], work
             own.connection.send(item)
             result, error = own.connection.recv()
         except (EOFError, OSError):
-            raise UserError("A data worker died, perhaps killed for lack of memory. Try fewer --workers.") from None
+            raise WorkerDied("A data worker died, perhaps killed for lack of memory. Try fewer --workers.") from None
         if error:
             raise error
         return result

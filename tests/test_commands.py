@@ -126,6 +126,18 @@ def test_the_pretraining_demo_learns(tmp_path):
     assert lines[-1]["valid_loss"] < lines[0]["valid_loss"] - 0.3 and lines[-1]["valid_accuracy"] > 0
 
 
+def test_probe_writes_the_fastest_choice_that_keeps_the_result(tmp_path, pieces, capsys):
+    model, config = saved(small_checkpoint(pieces), tmp_path / "model"), tmp_path / "hardware.toml"
+    flags = ["--model", model, "--train", DEMO / "train.tsv", "--backend", "jax", "--steps", 2, "--output", config]
+    assert call("probe", *flags, "--choices", "remat", "adafactor") == 0
+    rows = capsys.readouterr().out.splitlines()
+    assert (
+        rows[1].startswith("--remat") and rows[2].startswith("--optimizer adafactor") and float(rows[1].split()[1]) > 0
+    )
+    assert Finetune.given_in(parse("test", Finetune, ["--config", str(config)])) == {"backend": "jax", "remat": True}
+    assert call("probe", *flags) == 2
+
+
 def test_a_tokenizer_that_cannot_read_the_data_stops_the_run(trained, tmp_path, capsys):
     data = trained[0].parent.parent / "train.tsv"
     (tmp_path / "zh.tsv").write_text(data.read_text(encoding="utf-8").replace(MARKUP, ""), encoding="utf-8")

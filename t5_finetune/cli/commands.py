@@ -125,6 +125,20 @@ class Export(_Converting, Input, Decoding):
     batch_size: int = option(8, "texts that a saved-model decodes at once; it takes any number", ge=1)
 
 
+class Probe(Lengths, Building, Reading):
+    """Measure memory and speed of each way to fit a model, and write the fastest that fits as a config."""
+
+    model: str = option(DEFAULT_MODEL, f"{_MODEL_OR_SIZE}, which need --tokenizer")
+    train: str | None = option(None, "pairs whose lengths to use (default: the greatest lengths)")
+    batch_size: int = option(32, "examples in one update", ge=1)
+    steps: int = option(10, "updates to time in each trial", ge=1)
+    choices: list[str] = option([], "only these of: plain accumulate remat shard offload adam-mini adafactor float8")
+    memory_limit: float | None = option(None, "count a peak above this many GB as not fitting", gt=0)
+    scaling: bool = option(False, "measure 1, 2, 4, ... devices instead, with --batch-size on each")
+    output: str = option("hardware.toml", "the config to write")
+    overwrite: bool = option(False, "replace --output")
+
+
 # The words of each command, its flags, and its function as module:name within this package.
 COMMANDS: dict[str, tuple[type[Settings], str]] = {
     "finetune": (Finetune, "finetune:finetune"),
@@ -136,4 +150,5 @@ COMMANDS: dict[str, tuple[type[Settings], str]] = {
     "vocab prune": (Prune, "convert:prune"),
     "vocab transfer": (Transfer, "convert:transfer"),
     "export": (Export, "convert:export"),
+    "probe": (Probe, "probe:probe"),
 }

@@ -59,7 +59,11 @@ def _parser(program: str, kind: type[Settings]) -> _Parser:
                 "N" if int in types else "X" if float in types else key.split("_")[-1].upper()
             )
             group.add_argument(
-                flag(key), metavar=metavar, help=help_, **({"nargs": "+", "action": "extend"} if many else {})
+                flag(key),
+                metavar=metavar,
+                help=help_,
+                nargs="+" if many else None,
+                action="extend" if many else "store",
             )
     return parser
 

@@ -94,7 +94,9 @@ class Session:
 
     def best_model(self) -> Any:
         precision = "bfloat16" if self.settings.precision == "bfloat16" else "float32"
-        return place(load_checkpoint(self.folder.best, Loading()), self.engine(), Predicting(precision=precision))
+        return place(
+            load_checkpoint(self.folder.best, Loading()), self.engine(), Predicting.parse({"precision": precision})
+        )
 
     def train(
         self,

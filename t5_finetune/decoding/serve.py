@@ -34,7 +34,7 @@ def word_piece() -> Codec:
     characters = BertWordPieceTokenizer(str(FOLDER / "vocab.txt"), lowercase=True)
 
     def encode(text: str) -> list[int]:
-        ids = []
+        ids: list[int] = []
         for word in rjieba.cut(bert.normalize(text), False):
             known = bert.token_to_id(word)
             ids += characters.encode(word, add_special_tokens=False).ids if known is None else [known]

@@ -166,7 +166,8 @@ class DividedStepper(_Stepper):
 
     def _apply_graph(self, factor: Tensor) -> Tensor:
         gathered, totals = self._gathered()
-        state, counters, squares, new = self._rule.state, self._read_on(0, self._counters[0]), [], {}
+        state, counters, squares = self._rule.state, self._read_on(0, self._counters[0]), []
+        new: Tree = {}
         for home, (_, gradients) in gathered.items():
             with tf.device(home):
                 squares.append(self._squared_norm(gradients))

@@ -90,7 +90,7 @@ def lay_out(
 
 
 def padded(sequences: Sequence[Any], rows: int = 0, length: int = 0, dtype: type = np.int32) -> np.ndarray:
-    ids = np.zeros((rows or len(sequences), length or max(map(len, sequences))), dtype)
+    ids: np.ndarray = np.zeros((rows or len(sequences), length or max(map(len, sequences))), dtype)
     for row, sequence in zip(ids, sequences, strict=False):
         row[: len(sequence)] = sequence
     return ids

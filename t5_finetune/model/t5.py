@@ -21,7 +21,7 @@ Tensor = Any
 Weights = Mapping[str, Tensor]
 Attention = Callable[[Tensor], Tensor]  # flat projections to flat mixed values
 
-_ACTIVATIONS = {
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": ops.relu,
     "silu": ops.silu,
     "gelu_erf": lambda x: 0.5 * x * (1 + ops.erf(x * 0.5**0.5)),

@@ -57,14 +57,14 @@ def _as_characters(pieces: list[list[str]]) -> list[str]:
     return ["".join([codes.get(word, "") for word in piece]) for piece in pieces]
 
 
-def select(pieces: Sequence[str], compared: Sequence[str]) -> set[int]:
+def select(pieces: Sequence[str], compared: list[str]) -> set[int]:
     """Greedily, the pieces that make the longest common subsequence of target and source longest.
 
     Moving a piece adds at most what it has in common with all the other pieces, which is its score in the first
     round. Later rounds try pieces in the order of that bound, and stop when none can win.
     """
     join, common = "".join, LCSseq.similarity
-    bounds = [common(piece, join(compared[:i]) + join(compared[i + 1 :])) for i, piece in enumerate(compared)]
+    bounds = [common(join(compared[:i] + compared[i + 1 :]), piece) for i, piece in enumerate(compared)]
     first, *candidates = sorted(range(len(pieces)), key=lambda i: -bounds[i])
     source, target = list(compared), [""] * len(pieces)
     chosen: set[int] = set()
@@ -81,7 +81,7 @@ def select(pieces: Sequence[str], compared: Sequence[str]) -> set[int]:
             if reached + bounds[i] < score:
                 break
             source[i], target[i] = "", compared[i]
-            tried = common(join(target), join(source))
+            tried = common(join(source), join(target))
             source[i], target[i] = compared[i], ""
             if tried > score or (tried == score and i < best):
                 best, score = i, tried

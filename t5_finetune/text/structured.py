@@ -94,8 +94,11 @@ def sheets(path: Path) -> dict[str, list[Row]]:
     from python_calamine import CalamineWorkbook
 
     with reading(path, "a workbook"):
-        book = CalamineWorkbook.from_path(path, load_merged_cells=False)
-        grids = {name: book.get_sheet_by_name(name).to_python(skip_empty_area=False) for name in book.sheet_names}
+        book = CalamineWorkbook.from_path(path)
+        grids = {
+            name: book.get_sheet_by_name(name, load_merged_cells=False).to_python(skip_empty_area=False)
+            for name in book.sheet_names
+        }
     return {
         name: [(number, [_as_shown(cell) for cell in cells]) for number, cells in enumerate(grid, 1)]
         for name, grid in grids.items()

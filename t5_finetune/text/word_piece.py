@@ -2,9 +2,8 @@
 
 import re
 import unicodedata
-from collections.abc import Callable, Sequence
-from functools import cache
-from itertools import chain
+from collections.abc import Sequence
+from itertools import repeat
 
 import regex
 import rjieba
@@ -21,25 +20,13 @@ _DROPPED = regex.compile(r"[\p{Cc}\p{Cf}\ufffd]")
 _MARKS = regex.compile(r"\p{Mn}")
 _UNUSUAL = re.compile("[^\0-\x7f\u4e00-\u9fd5\uff01-\uff5e\u3000-\u3011\u2010-\u2027]")
 _SPECIAL = re.compile(r"\[(PAD|UNK|CLS|SEP|MASK|unused\d+)\]")
+_ALL_IDEOGRAPHS = re.compile(f"[{_IDEOGRAPHS}]+")
 _CACHED_WORDS = 200_000
 
 
 def normalize(text: str) -> str:
     text = text.lower()
     return _MARKS.sub("", unicodedata.normalize("NFD", text)) if _UNUSUAL.search(text) else text
-
-
-class _Words(dict[str, tuple[int, ...]]):
-    """Ids by word, filled on demand, so that encoding a text runs no Python for each word."""
-
-    def __init__(self, split: Callable[[str], tuple[int, ...]]) -> None:
-        self._split = split
-
-    def __missing__(self, word: str) -> tuple[int, ...]:
-        if len(self) > _CACHED_WORDS:
-            self.clear()
-        ids = self[word] = self._split(word)
-        return ids
 
 
 class WordPiece(Tokenizer):
@@ -61,18 +48,30 @@ class WordPiece(Tokenizer):
         self.special_ids = {number for number, token in enumerate(self.tokens) if _SPECIAL.fullmatch(token)}
         self.sentinel_ids = sorted(number for number in self.special_ids if "unused" in self.tokens[number])
         self.unwritten_ids = sorted(self.special_ids - {self.end_id, self.unknown_id})
-        self._splitter = cache(lambda: Splitter(self.vocab, unk_token="[UNK]", max_input_chars_per_word=200))
-        self._words = _Words(self._split)
+        self._splitter = Splitter(self.vocab, unk_token="[UNK]", max_input_chars_per_word=200)
+        self._words: dict[str, tuple[int, ...]] = {}
 
-    def _split(self, word: str) -> tuple[int, ...]:
+    def _learn(self, word: str) -> tuple[int, ...]:
+        ids: tuple[int, ...]
         if word in self.vocab:
-            return (self.vocab[word],)
-        return tuple(
-            piece.id for part in _PARTS.findall(_DROPPED.sub("", word)) for piece in self._splitter().tokenize(part)
-        )
+            ids = (self.vocab[word],)
+        elif _ALL_IDEOGRAPHS.fullmatch(word):
+            ids = tuple(map(self.vocab.get, word, repeat(self.unknown_id)))
+        else:
+            parts = _PARTS.findall(_DROPPED.sub("", word))
+            ids = tuple([piece.id for part in parts for piece in self._splitter.tokenize(part)])
+        self._words[word] = ids
+        return ids
 
     def ids(self, text: str) -> list[int]:
-        return list(chain.from_iterable(map(self._words.__getitem__, rjieba.cut(normalize(text), False))))
+        if len(self._words) > _CACHED_WORDS:
+            self._words = {}
+        ids: list[int] = []
+        known = self._words.get
+        for word in rjieba.cut(normalize(text), False):
+            own = known(word)
+            ids += self._learn(word) if own is None else own
+        return ids
 
     def text(self, ids: Sequence[int]) -> str:
         """Spaces are not recorded, so they go where Latin-script text usually has them."""

@@ -70,7 +70,8 @@ def _train_epoch(
 ) -> tuple[int, dict[str, float]]:
     """With `in_step`, callbacks see the model as each update left it. Otherwise results are read one update late."""
     trainer, first = model.make_trainer(), done + 1
-    sums, logs = np.zeros(3), {}
+    sums = np.zeros(3)
+    logs: dict[str, float] = {}
 
     def report(result: Result) -> None:
         trainer.check(result)

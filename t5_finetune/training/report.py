@@ -23,7 +23,9 @@ _SCORES = ("rouge1", "rouge2", "rougeL", "rougeLsum", "bleu")
 
 
 def _axes(label: str) -> Any:
-    axes = Figure(figsize=(4.6, 2.7)).subplots(gridspec_kw={"left": 0.13, "right": 0.98, "top": 0.96, "bottom": 0.17})
+    axes: Any = Figure(figsize=(4.6, 2.7)).subplots(
+        gridspec_kw={"left": 0.13, "right": 0.98, "top": 0.96, "bottom": 0.17}
+    )
     axes.spines[["top", "right"]].set_visible(False)
     axes.set_xlabel(label)
     axes.xaxis.get_major_locator().set_params(integer=True)

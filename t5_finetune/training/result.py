@@ -43,5 +43,9 @@ class Result:
         return Metrics(*np.asarray(self.pending).tolist())
 
 
+class OutOfMemory(UserError):
+    pass
+
+
 class InputFailed(UserError):
     """The data could not be read any further. The model is as the last update left it."""

@@ -63,7 +63,7 @@ class RunFolder:
     def claim(self, identity: dict[str, Any], checkpoint: Path | None) -> dict[str, Any] | None:
         """Make this run's the folder, and take it back to `checkpoint`, whose saved progress is returned."""
         if checkpoint is None:
-            record = {"format_version": native.FORMAT_VERSION, "identity": identity}
+            record: dict[str, Any] = {"format_version": native.FORMAT_VERSION, "identity": identity}
             replace_text(self._record, json.dumps(record, indent=2, ensure_ascii=False))
             replace_text(self._metrics, "")
             return None

@@ -19,7 +19,7 @@ from t5_finetune.model.loss import batch_totals
 from t5_finetune.model.t5 import T5
 from t5_finetune.settings import Memory
 from t5_finetune.training.optimizers import Optimizer, schedule_factor
-from t5_finetune.training.result import InputFailed, Result
+from t5_finetune.training.result import InputFailed, OutOfMemory, Result
 from t5_finetune.workers import prefetch
 
 _PATIENCE = 10  # updates in a row that are not finite
@@ -69,7 +69,7 @@ class Trainer:
                 break
             if self._memory.accumulate or planner.shapes[-1].rows == 1:
                 first = "Raise or leave out --accumulate" if self._memory.accumulate else "One example is too much"
-                raise UserError(
+                raise OutOfMemory(
                     f"The largest batch does not fit in the device's memory. {first}; or try --remat, "
                     "--optimizer adafactor, a lower --max-source-length, or `t5-finetune vocab prune`."
                 )

@@ -1,0 +1,1 @@
+"""Benchmarks and long checks. Run each from the repository's root, as python -m benchmarks.NAME --help."""

@@ -1,0 +1,72 @@
+"""Time to the first update, and peak memory, as the data grows tenfold: through the real commands."""
+
+import argparse
+import json
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from benchmarks.harness import print_table
+from t5_finetune import load_pairs
+from t5_finetune.settings import CorpusReading
+from t5_finetune.text.corpus import Corpus
+
+
+def watch(arguments: list, folder: Path) -> list[str]:
+    """Seconds to the first line of metrics, or to the end; and the peak resident GB of the process and its workers."""
+    command = [sys.executable, "-m", "t5_finetune", *map(str, arguments), "--output", str(folder)]
+    environment = os.environ | {"T5_FINETUNE_CACHE": str(folder.parent / "cache")}
+    start, first, peak = time.perf_counter(), None, 0
+    process = psutil.Popen(command, stderr=subprocess.DEVNULL, env=environment)
+    while process.poll() is None:
+        with suppress(psutil.NoSuchProcess):
+            peak = max(peak, sum(own.memory_info().rss for own in [process, *process.children()]))
+        if first is None and (folder / "metrics.jsonl").exists() and (folder / "metrics.jsonl").stat().st_size:
+            first = time.perf_counter()
+        time.sleep(0.1)
+    if process.returncode:
+        raise SystemExit(f"{' '.join(command)} failed")
+    return [f"{(first or time.perf_counter()) - start:.0f}", f"{peak / 1e9:.2f}"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="a folder with the public data (see docs/performance.md)")
+    data = parser.parse_args().data
+    model = ["--model", "tiny", "--tokenizer", data / "tokenizers/t5_pegasus_vocab.txt", "--log-every", 1]
+    pairs, rows, draw = load_pairs(data / "csl/train.tsv"), [], random.Random(0)
+    documents = next(Corpus([str(data / "zhwiki/corpus.jsonl")], CorpusReading()).windows(10**8)).documents
+    with tempfile.TemporaryDirectory() as scratch:
+        home = Path(scratch)
+        for count in (240_000, 2_400_000):
+            with (home / "pairs.tsv").open("w", encoding="utf-8") as file:
+                for number, (source, target) in enumerate(draw.choices(pairs, k=count)):
+                    file.write(f"{target}\t{number}{source[:110]}\n".replace('"', ""))  # LCSTS's length
+            for attempt in ("first run", "second run"):
+                arguments = ["finetune", *model, "--train", home / "pairs.tsv", "--max-steps", 1, "--max-length", 4]
+                rows.append([f"finetune, {count:,} pairs, {attempt}", *watch(arguments, home / f"{count} {attempt}")])
+        for count in (40_000, 400_000):
+            with (home / "corpus.jsonl").open("w", encoding="utf-8") as file:
+                for number, text in enumerate(draw.choices(documents, k=count)):
+                    file.write(json.dumps({"text": f"{number}{text}"}, ensure_ascii=False) + "\n")
+            corpus, size = ["--corpus", home / "corpus.jsonl"], f"{(home / 'corpus.jsonl').stat().st_size / 1e6:.0f} MB"
+            arguments = ["pretrain", *model, *corpus, "--max-steps", 5, "--batch-size", 8]
+            rows.append([f"pretrain, {size}", *watch(arguments, home / f"pretrain {count}")])
+            rows.append(
+                [
+                    f"pseudo-summaries, {size}, to its end",
+                    *watch(["pseudo-summaries", *corpus], home / f"{count}.jsonl"),
+                ]
+            )
+    print_table(["", "Seconds", "Peak GB"], rows)
+
+
+if __name__ == "__main__":
+    main()

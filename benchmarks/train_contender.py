@@ -1,0 +1,143 @@
+"""One contender's part in benchmarks.train. Each makes a first update, which compiles, and is then timed."""
+
+import importlib
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks.harness import serve
+from benchmarks.workloads import WORKLOADS, batches, lengths
+from t5_finetune.feed.layout import padded
+from t5_finetune.model.config import ModelConfig
+from t5_finetune.settings import Building
+from t5_finetune.training.measure import process_peak_bytes
+from t5_finetune.weights.checkpoint import Checkpoint, random_tensors
+
+STARTED = time.perf_counter()
+
+
+def ours(job: dict[str, Any], config: ModelConfig, updates: list) -> dict[str, Any]:
+    """Through `model.fit`, with tf.data where TensorFlow is the engine."""
+    from t5_finetune.engines import start_engine
+    from t5_finetune.training.builder import place
+
+    settings = Building(backend=job["contender"], precision=job["precision"])
+    model = place(Checkpoint(config, random_tensors(config, 0)), start_engine(settings), settings)
+    data = [example for update in updates for example in update]
+    if job["contender"] == "tensorflow":
+        from t5_finetune.feed.dataset import to_dataset
+
+        data = to_dataset(data, len(updates[0]), len(data))
+    model.fit(data, batch_size=len(updates[0]), steps_per_epoch=1, verbose=0)
+    start = time.perf_counter()
+    model.fit(data, batch_size=len(updates[0]), verbose=0)
+    seconds = time.perf_counter() - start
+    return {"start": start - STARTED, "seconds": seconds, "peak": model.engine.peak_bytes() or process_peak_bytes()}
+
+
+def transformers_model(config: ModelConfig) -> Any:
+    import torch
+    from transformers import MT5Config, MT5ForConditionalGeneration
+
+    sizes = {"d_model": config.hidden_dim, "d_ff": config.ffn_dim, "num_heads": config.heads, "d_kv": config.head_dim}
+    layers = {"num_layers": config.encoder_layers, "num_decoder_layers": config.decoder_layers}
+    model = MT5ForConditionalGeneration(MT5Config(vocab_size=config.vocab_size, use_cache=False, **sizes, **layers))
+    # Transformers 5 ties a new model's output matrix, and mT5's is separate.
+    model.lm_head.weight = torch.nn.Parameter(torch.randn_like(model.lm_head.weight) * config.hidden_dim**-0.5)
+    return model
+
+
+def theirs(job: dict[str, Any], config: ModelConfig, updates: list) -> dict[str, Any]:
+    """The arithmetic of Transformers' Trainer, with none of its overhead."""
+    import torch
+
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    model = transformers_model(config).to(device).train()
+    optimizer = torch.optim.AdamW(model.parameters(), 3e-4, weight_decay=0.0, fused=True)
+    widths, forward = [0, 0], model
+    if job["contender"].endswith("grouped"):  # as group_by_length does, at its best: all timed examples sorted
+        ordered = sorted((example for update in updates for example in update), key=lambda pair: -len(pair[0]))
+        updates = [ordered[start : start + len(updates[0])] for start in range(0, len(ordered), len(updates[0]))]
+    if job["contender"].endswith("compiled"):  # one shape, so that CUDA graphs apply
+        widths = [max(len(example[side]) for update in updates for example in update) for side in (0, 1)]
+        forward = torch.compile(model, mode="reduce-overhead" if device == "cuda" else "default")
+
+    def train(some: list) -> None:
+        for update in some:
+            source, target = (
+                torch.tensor(padded([example[side] for example in update], length=widths[side])).long().to(device)
+                for side in (0, 1)
+            )
+            with torch.autocast(device, torch.bfloat16, enabled=job["precision"] == "bfloat16"):
+                loss = forward(
+                    input_ids=source, attention_mask=source != 0, labels=target.masked_fill(target == 0, -100)
+                ).loss
+            loss.backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+        loss.item()
+
+    train(updates[: 3 if device == "cuda" else 1])
+    start = time.perf_counter()
+    train(updates)
+    seconds = time.perf_counter() - start
+    peak = torch.cuda.max_memory_allocated() if device == "cuda" else process_peak_bytes()
+    return {"start": start - STARTED, "seconds": seconds, "peak": peak}
+
+
+def _best_seconds(call: Callable[[], Any]) -> float:
+    times = []
+    for _ in range(6):
+        start = time.perf_counter()
+        float(call()[0, 0])
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def rates(job: dict[str, Any]) -> dict[str, Any]:
+    """Of a large product and a large sum."""
+    if job["contender"] == "transformers":
+        library = importlib.import_module("torch")
+        gpu = library.cuda.is_available()
+        options = {"dtype": getattr(library, job["precision"]), "device": "cuda" if gpu else "cpu"}
+        square, wide = library.ones((8192 if gpu else 2048,) * 2, **options), library.ones((8192, 16384), **options)
+        compiled: Any = lambda function: function  # noqa: E731
+    else:
+        from t5_finetune.engines import start_engine
+
+        engine = start_engine(Building(backend=job["contender"]))
+        library = importlib.import_module("keras.ops")
+        square, wide = (
+            library.ones((8192 if engine.on_gpu else 2048,) * 2, job["precision"]),
+            library.ones((8192, 16384), job["precision"]),
+        )
+
+        def compiled(function: Callable) -> Callable:
+            if job["contender"] == "jax":
+                return engine.trace_once(function)
+            from t5_finetune.engines.tensorflow_runtime import graph
+
+            return graph(function, jit_compile=True)
+
+    product, total = compiled(lambda x: x @ x), compiled(lambda x: library.sum(x, axis=1, keepdims=True))
+    size = np.prod(wide.shape) * (2 if job["precision"] == "bfloat16" else 4)
+    return {
+        "flops": 2 * square.shape[0] ** 3 / _best_seconds(lambda: product(square)),
+        "bytes": size / _best_seconds(lambda: total(wide)),
+    }
+
+
+def contend(job: dict[str, Any]) -> dict[str, Any]:
+    if job.get("rates"):
+        return rates(job)
+    workload = WORKLOADS[job["workload"]]
+    updates = batches(workload, lengths(workload, job["data"] and Path(job["data"])), job["steps"])
+    return (theirs if job["contender"].startswith("transformers") else ours)(job, workload.config, updates)
+
+
+if __name__ == "__main__":
+    serve(contend)

@@ -1,0 +1,78 @@
+"""The training workloads: a model with random weights, and examples of real lengths."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from t5_finetune import DataGenerator, load_pairs, load_tokenizer, pseudo_summaries
+from t5_finetune.model.config import ModelConfig
+from t5_finetune.settings import CorpusReading
+from t5_finetune.text.corpus import Corpus
+
+
+class Workload(NamedTuple):
+    size: str
+    vocab_size: int
+    batch_size: int
+    lengths: str
+
+    @property
+    def config(self) -> ModelConfig:
+        return ModelConfig.of_size(self.size, self.vocab_size)
+
+
+WORKLOADS = {
+    "cpu": Workload("small", 50_000, 16, "csl"),
+    "finetune": Workload("base", 50_000, 32, "csl"),
+    "finetune-128": Workload("base", 50_000, 128, "csl"),
+    "multilingual": Workload("small", 250_112, 32, "csl"),
+    "pretrain": Workload("base", 50_000, 96, "zhwiki"),
+    "batch-4": Workload("small", 50_000, 4, "csl"),
+    "news-256": Workload("small", 50_000, 256, "news"),
+    "long": Workload("small", 50_000, 4, "long"),
+}
+ON_GPU = ["finetune", "finetune-128", "multilingual", "pretrain"]
+# Mean, deviation and limit of the source's and the target's tokens.
+_DRAWN = {
+    "csl": ((141, 55, 256), (15, 4, 32)),
+    "zhwiki": ((240, 75, 384), (85, 25, 128)),
+    "news": ((24, 8, 48), (8, 2, 16)),
+    "long": ((700, 250, 1024), (60, 20, 128)),
+}
+
+
+def lengths(workload: Workload, data: Path | None) -> np.ndarray:
+    """[examples, 2], from the public data if `data` holds it, else drawn from a like distribution."""
+    if data and workload.lengths == "csl":
+        pairs = load_pairs(data / "csl_prompted/dev.tsv", 1, 2)
+        examples = DataGenerator(pairs, load_tokenizer(data / "tokenizers/sentencepiece_cn.model"), 256, 32)
+    elif data and workload.lengths == "zhwiki":
+        windows = Corpus([str(data / "zhwiki/corpus.jsonl")], CorpusReading()).windows(10**7)
+        pairs = [pair for window in windows for text in window.documents for pair in pseudo_summaries(text)]
+        examples = DataGenerator(pairs, load_tokenizer(data / "tokenizers/t5_pegasus_vocab.txt"), 384, 128)
+    else:
+        random = np.random.default_rng(0)
+        sides = [random.normal(mean, spread, 2000).clip(3, limit) for mean, spread, limit in _DRAWN[workload.lengths]]
+        return np.stack(sides, axis=1).astype(int)
+    return np.array([[len(source), len(target)] for source, target in examples])
+
+
+def batches(workload: Workload, sizes: np.ndarray, count: int) -> list[list[tuple[np.ndarray, np.ndarray]]]:
+    random = np.random.default_rng(0)
+    rows = np.resize(sizes, (count, workload.batch_size, 2))
+    return [
+        [(random.integers(3, workload.vocab_size, a), random.integers(3, workload.vocab_size, b)) for a, b in batch]
+        for batch in rows
+    ]
+
+
+def flops(config: ModelConfig, sizes: np.ndarray) -> float:
+    """Of the products that these examples need, forward and backward, on real tokens."""
+    source, target = sizes.astype(float).T
+    inner = config.heads * config.head_dim
+    attention, ffn = 4 * config.hidden_dim * inner, 3 * config.hidden_dim * config.ffn_dim
+    encoder = source * (attention + ffn) + 2 * inner * source**2
+    decoder = target * (1.5 * attention + ffn) + source * attention / 2 + 2 * inner * target * (target + source)
+    output = target * config.hidden_dim * config.vocab_size
+    return float(6 * (config.encoder_layers * encoder + config.decoder_layers * decoder + output).sum())
