@@ -1,5 +1,6 @@
 """What this machine has, as far as it can be known without a framework."""
 
+import ctypes
 import os
 import platform
 import re
@@ -34,6 +35,14 @@ def _driver_sees_a_gpu() -> bool:
         return "GPU 0" in subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=20).stdout
     except subprocess.TimeoutExpired:
         raise UserError("The NVIDIA driver does not answer (nvidia-smi hangs). Use --gpus none for the CPU.") from None
+
+
+def reuse_freed_memory() -> None:
+    """Make glibc keep large freed blocks. JAX on the CPU allocates gigabytes each step, and fresh pages are slow."""
+    if platform.libc_ver()[0] == "glibc" and not shutil.which("nvidia-smi"):
+        trim_threshold, mmap_max, arena_max = -1, -4, -8  # from malloc.h
+        for parameter, value in ((trim_threshold, -1), (mmap_max, 0), (arena_max, 1)):
+            ctypes.CDLL(None).mallopt(parameter, value)
 
 
 def wants_gpus(devices: Devices) -> bool:

@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 
 from t5_finetune.engines.base import Engine, Rule, Stepper, Tensor, Totals, Tree, Variables
 from t5_finetune.engines.cluster import JOIN_SECONDS, Cluster, described
-from t5_finetune.engines.hardware import choose_gpus, compile_cache, wants_gpus
+from t5_finetune.engines.hardware import choose_gpus, compile_cache, reuse_freed_memory, wants_gpus
 from t5_finetune.engines.jax_step import AXIS, JaxStepper, first_of_each
 from t5_finetune.errors import UserError
 from t5_finetune.settings import Devices, Memory
@@ -113,6 +113,7 @@ _join = cache(_Cluster)
 
 def start(devices: Devices, training: bool) -> Engine:
     cpus = devices.cpu_replicas or 1
+    reuse_freed_memory()
     if jax.config.jax_compilation_cache_dir is None:
         jax.config.update("jax_compilation_cache_dir", str(compile_cache("jax", jax.__version__)))
     # Otherwise recent GPUs round float32 products to 10 bits.
