@@ -58,7 +58,7 @@ def theirs(job: dict[str, Any]) -> Generate:
                 decode([sources[index] for index in group], beams), skip_special_tokens=True
             )
             outputs.update(zip(group, decoded, strict=True))
-        return [outputs[index].strip() for index in range(len(texts))]
+        return [outputs[index] for index in range(len(texts))]
 
     return generate
 

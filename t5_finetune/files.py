@@ -4,8 +4,9 @@ import hashlib
 import json
 import os
 import shutil
+import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, cast
 
@@ -14,12 +15,19 @@ import xxhash
 
 from t5_finetune.errors import UserError
 
+_CACHED_SECONDS = 14 * 24 * 3600
+
 
 def cache_folder(name: str) -> Path:
+    """Entries that have not been touched for two weeks are removed."""
     root = Path(os.environ.get("T5_FINETUNE_CACHE") or platformdirs.user_cache_dir("t5-finetune"))
     root.mkdir(parents=True, exist_ok=True)
     # Private: token ids give the user's text back, and compiled programs are code.
     (root / name).mkdir(mode=0o700, exist_ok=True)
+    for entry in (root / name).iterdir():
+        with suppress(OSError):  # another process got there first
+            if time.time() - entry.stat().st_mtime > _CACHED_SECONDS:
+                shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
     return root / name
 
 

@@ -10,12 +10,14 @@ import socket
 import subprocess
 import threading
 import time
+from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
-from support import DEMO, cli, command, read_lines, saved, small_checkpoint
+from support import DEMO, FIXTURES, cli, command, read_lines, saved, small_checkpoint
 
+from t5_finetune import DataGenerator, load_model, load_pairs
 from t5_finetune.cli.main import run
 from t5_finetune.weights import native
 
@@ -159,6 +161,26 @@ def test_a_loss_that_stays_infinite_stops_the_run_and_reaches_no_checkpoint(job,
     assert all(np.isfinite(x).all() for x in native.read_tensors(tmp_path / "run/last/optimizer.safetensors").values())
 
 
+def test_the_checkpoint_is_saved_before_it_is_scored(job, tmp_path, monkeypatch):
+    monkeypatch.setattr("t5_finetune.training.run.score", None)
+    with pytest.raises(TypeError):
+        run(job(tmp_path, "--validate-every", 1))
+    assert json.loads((tmp_path / "last/state.json").read_text())["step"] == 1
+    monkeypatch.undo()
+    assert run(job(tmp_path, "--max-steps", 1)) == 0
+    assert [step for step, _ in column(tmp_path, "valid_loss")] == [1]
+
+
+def test_a_run_stored_in_format_1_resumes_and_its_model_opens(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FIXTURES / "format-1", tmp_path / "stored"))
+    stored = load_model("run/best")
+    assert stored.evaluate(DataGenerator(load_pairs("pairs.tsv"), stored.tokenizer)) == pytest.approx(
+        column(Path("run"), "valid_loss")[-1][1], rel=1e-5
+    )
+    assert run(["finetune", "--config", "run.toml", "--max-steps", "4"]) == 0
+    np.testing.assert_allclose(column(Path("run"), "loss"), json.loads(Path("losses.json").read_text()), rtol=1e-5)
+
+
 def large_corpus(path):
     documents = (DEMO / "corpus.txt").read_text(encoding="utf-8").splitlines()
     path.write_text("".join(f"{n}{documents[n % 20]}\n" for n in range(3000)), encoding="utf-8")
@@ -228,3 +250,13 @@ def test_two_workers_give_one_processs_losses_and_survive_a_killed_worker(job, u
         messages = ending(process, 0)
         assert "Resuming after step" in messages and f"as worker {index} of 2" in messages
     assert_same_run(tmp_path, unbroken, 1e-5)
+
+
+def test_two_workers_share_the_making_of_pretraining_pairs(model, tmp_path):
+    corpus = large_corpus(tmp_path / "corpus.txt")
+    arguments = ["pretrain", "--model", model, "--corpus", corpus, "--backend", "jax", "--workers", 0]
+    arguments += ["--max-steps", 6, "--log-every", 1, "--max-source-length", 32, "--max-target-length", 8]
+    cli(*arguments, "--output", tmp_path / "one")
+    for process in start_cluster([*arguments, "--output", tmp_path / "two"]):
+        ending(process, 0)
+    assert_same_run(tmp_path / "two", tmp_path / "one", 1e-5)

@@ -69,9 +69,7 @@ def test_generation_equals_transformers(tmp_path):
     )
     model = load_model(name)
     assert model.generate(texts, max_length=20) == greedy["texts"]
-    assert [text for own in model.generate(texts, max_length=20, **ours) for text in own] == [
-        t.strip() for t in beam["texts"]
-    ]
+    assert [text for own in model.generate(texts, max_length=20, **ours) for text in own] == beam["texts"]
 
 
 @needs("transformers", "ctranslate2")

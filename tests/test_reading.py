@@ -144,6 +144,14 @@ def test_what_is_malformed_or_ambiguous_is_named(read, name, content, message):
         read(name, content)
 
 
+def test_odd_utf_8_is_utf_8_and_bytes_that_fit_two_encodings_are_asked_about(read):
+    assert read("a.tsv", "★☆\t★☆◆◇→←※ ①②③\n") == [("★☆◆◇→←※ ①②③", "★☆")]
+    english = "A title\tThe model’s output is “better” than it was, and it is longer than a title.\n".encode("gbk")
+    with pytest.raises(UserError, match=r"could be .*gb18030.*--encoding"):
+        read("a.tsv", english)
+    assert "“better”" in read("a.tsv", english, encoding="gbk")[0][0]
+
+
 def test_one_damaged_byte_does_not_turn_chinese_into_another_encoding(read):
     data = TEXTS["a.tsv"].encode()
     with pytest.raises(UserError, match="--encoding"):

@@ -66,6 +66,8 @@ class Cluster(ABC):
 
     def receive(self, topic: str) -> bytes:
         while (data := self.poll(topic)) is None:
+            if self._leaving and threading.current_thread() is not threading.main_thread():
+                raise SystemExit  # a thread that read ahead of the run's end
             time.sleep(0.005)
         return data
 

@@ -22,10 +22,15 @@ def cpu_features() -> set[str]:
     return set(found[1].split()) if found else set()
 
 
-def compile_cache(framework: str, version: str) -> Path:
+def compile_cache(framework: str, version: str) -> Path | None:
     """Machines may share a home folder, and a program compiled for one processor can crash another."""
     processor = xxhash.xxh3_64_hexdigest(" ".join([platform.machine(), *sorted(cpu_features())]).encode())
-    return cache_folder(f"{framework}-{version}-{processor}")
+    try:
+        folder = cache_folder(f"{framework}-{version}-{processor}")
+    except OSError:
+        return None
+    # TensorFlow fails the step when it cannot write to its cache.
+    return folder if os.access(folder, os.W_OK) and shutil.disk_usage(folder).free > 2**30 else None
 
 
 def _driver_sees_a_gpu() -> bool:

@@ -114,8 +114,8 @@ _join = cache(_Cluster)
 def start(devices: Devices, training: bool) -> Engine:
     cpus = devices.cpu_replicas or 1
     reuse_freed_memory()
-    if jax.config.jax_compilation_cache_dir is None:
-        jax.config.update("jax_compilation_cache_dir", str(compile_cache("jax", jax.__version__)))
+    if jax.config.jax_compilation_cache_dir is None and (folder := compile_cache("jax", jax.__version__)):
+        jax.config.update("jax_compilation_cache_dir", str(folder))
     # Otherwise recent GPUs round float32 products to 10 bits.
     os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")
     with suppress(RuntimeError):  # JAX has already started

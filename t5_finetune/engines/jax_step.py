@@ -14,6 +14,7 @@ from t5_finetune.engines.base import Rule, Stepper, Tensor, Totals, Tree, Variab
 from t5_finetune.settings import Memory
 
 AXIS = "replica"
+_FEW_ALL_REDUCES = {"xla_gpu_all_reduce_combine_threshold_bytes": 2**30}
 
 
 def first_of_each(tree: Tree) -> Tree:
@@ -61,11 +62,14 @@ class JaxStepper(Stepper):
         )
         self.gradient_program = jax.jit(each, donate_argnums=2)
         outputs = self._host if memory.offload else (*layouts, engine.whole)
-        self.update_program = jax.jit(apply_update, donate_argnums=(0, 1), out_shardings=outputs)
+        self.update_program = jax.jit(
+            apply_update, donate_argnums=(0, 1), out_shardings=outputs, compiler_options=_FEW_ALL_REDUCES
+        )
         self._everyone = self._cluster_mesh() if engine.cluster else None
         self._reduce = jax.jit(
             lambda sums: jax.tree.map(lambda leaf: leaf[None], _summed(sums)),
             out_shardings=NamedSharding(self._everyone or engine.mesh, P()),
+            compiler_options=_FEW_ALL_REDUCES,
         )
 
     def _cluster_mesh(self) -> Mesh:

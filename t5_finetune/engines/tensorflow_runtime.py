@@ -37,8 +37,8 @@ def _import_quietly() -> ModuleType:
 def _use_compile_cache() -> None:
     flags = os.environ.get("TF_XLA_FLAGS", "")
     with suppress(importlib.metadata.PackageNotFoundError):
-        if "persistent_cache_directory" not in flags:
-            folder = compile_cache("tensorflow", importlib.metadata.version("tensorflow"))
+        folder = compile_cache("tensorflow", importlib.metadata.version("tensorflow"))
+        if folder and "persistent_cache_directory" not in flags:
             os.environ["TF_XLA_FLAGS"] = f'{flags} --tf_xla_persistent_cache_directory="{folder}"'.strip()
 
 

@@ -2,8 +2,6 @@
 
 import json
 import os
-import shutil
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -21,7 +19,6 @@ from t5_finetune.text.tokenizer import Tokenizer
 from t5_finetune.workers import default_workers, parallel_map
 
 _CACHE_VERSION = 1  # rises whenever a file could read or tokenize differently
-_KEPT_SECONDS = 14 * 24 * 3600
 _PARALLEL_BYTES = 20_000_000
 _CHUNK_CHARACTERS = 500_000
 # For each pair: tokens kept, tokens before cutting, and unknown tokens, on each side; and hashes of its text.
@@ -92,9 +89,6 @@ class EncodedPairs:
                 with replacing_folder(folder) as new:
                     _write(file, encoder, workers, new)
             os.utime(folder)
-        for other in cache.iterdir():
-            if other.is_dir() and time.time() - os.path.getmtime(other) > _KEPT_SECONDS:
-                shutil.rmtree(other, ignore_errors=True)
         self.notes: list[str] = json.loads((folder / "notes.json").read_text())
         self.facts = np.fromfile(folder / "facts", _FACTS)
         self.lengths = self.facts["kept"]

@@ -91,12 +91,19 @@ def _tabs_are_quoted(path: Path, encoding: str | None) -> bool:
     return False
 
 
-def delimited_rows(path: Path, options: Reading) -> Iterator[Row]:
-    with open_text(path, options.encoding) as file:
-        delimiter = _delimiter(list(islice(lines(file, path), _SAMPLE_LINES)), path)
+class Delimited:
+    """The dialect is found once, since that may take a pass over the file."""
+
+    def __init__(self, path: Path, options: Reading) -> None:
+        self._path = path
+        with open_text(path, options.encoding) as file:
+            self._encoding = file.encoding
+            self._delimiter = _delimiter(list(islice(lines(file, path), _SAMPLE_LINES)), path)
         if options.quotes:
-            quoted = options.quotes == "spreadsheet"
+            self._quoted = options.quotes == "spreadsheet"
         else:
-            quoted = delimiter != "\t" or _tabs_are_quoted(path, file.encoding)
-        file.seek(0)
-        yield from _parse(lines(file, path), delimiter, quoted, path)
+            self._quoted = self._delimiter != "\t" or _tabs_are_quoted(path, self._encoding)
+
+    def rows(self) -> Iterator[Row]:
+        with open_text(self._path, self._encoding) as file:
+            yield from _parse(lines(file, self._path), self._delimiter, self._quoted, self._path)

@@ -1,8 +1,9 @@
 """The one reader of pair files."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ from t5_finetune.console import say
 from t5_finetune.errors import UserError
 from t5_finetune.settings import Reading
 from t5_finetune.text.columns import Columns, filled, find_columns, fold
-from t5_finetune.text.delimited import delimited_rows
+from t5_finetune.text.delimited import Delimited
 from t5_finetune.text.scripts import join_sentences
 from t5_finetune.text.structured import json_rows, parquet_rows, sheets
 from t5_finetune.text.table import Malformed, Row
@@ -82,7 +83,7 @@ class PairFile:
     def __init__(self, path: str | Path, options: Reading, targets: bool = True) -> None:
         self.path, self.options, self.targets = existing_file(path), options, targets
         self._unit = "row" if suffix(self.path) in (*_WORKBOOKS, ".parquet") else "line"
-        self._sheet = self._choose_sheet() if suffix(self.path) in _WORKBOOKS else None
+        self._rows = self._choose_format()
         self.columns = self._columns(self._rows())
         self._empty, self._skipped = _Tally(), _Tally()
 
@@ -104,19 +105,21 @@ class PairFile:
             raise UserError(f"{self.path} has data on the sheets {list(book)}. Choose one with --sheet.")
         return fitting[0]
 
-    def _rows(self) -> Iterator[Row]:
+    def _choose_format(self) -> Callable[[], Iterator[Row]]:
         kind, options = suffix(self.path), self.options
-        if self._sheet is not None:
-            yield from self._sheet
-        elif kind == ".parquet":
-            yield from parquet_rows(self.path)
-        elif kind in JSON_SUFFIXES or (kind not in (".tsv", ".csv") and starts_as_json(self._head())):
-            yield from json_rows(self.path, options.encoding)
-        elif kind != ".csv" and not self.targets and not options.source_column and self._is_plain_text():
-            with open_text(self.path, options.encoding) as file:
-                yield from ((number, {"text": line}) for number, line in enumerate(lines(file, self.path), 1))
-        else:
-            yield from delimited_rows(self.path, options)
+        if kind in _WORKBOOKS:
+            return self._choose_sheet().__iter__
+        if kind == ".parquet":
+            return partial(parquet_rows, self.path)
+        if kind in JSON_SUFFIXES or (kind not in (".tsv", ".csv") and starts_as_json(self._head())):
+            return partial(json_rows, self.path, options.encoding)
+        if kind != ".csv" and not self.targets and not options.source_column and self._is_plain_text():
+            return self._plain_rows
+        return Delimited(self.path, options).rows
+
+    def _plain_rows(self) -> Iterator[Row]:
+        with open_text(self.path, self.options.encoding) as file:
+            yield from ((number, {"text": line}) for number, line in enumerate(lines(file, self.path), 1))
 
     def _head(self) -> str:
         with open_text(self.path, self.options.encoding) as file:

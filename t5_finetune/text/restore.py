@@ -83,8 +83,8 @@ def _unknown(run: dict[int, int], source: list[_Unit], written: str) -> str:
 
 
 def restore(text: str, source_text: str, tokenizer: Tokenizer) -> str:
-    if tokenizer.keeps_spacing and UNKNOWN not in text and not WIDE.search(source_text):
-        return text.strip()
+    if tokenizer.keeps_spacing and not WIDE.search(source_text):
+        return text.replace(UNKNOWN, "")  # as Transformers gives it
     output, source = _units(text, None), _units(source_text[:_SOURCE_CHARACTERS], tokenizer)
     runs = _matches(output, source)
     written = ""

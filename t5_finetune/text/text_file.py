@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import math
 import re
 import zlib
 from collections.abc import Iterator
@@ -16,7 +17,7 @@ from t5_finetune.errors import UserError
 MAX_RECORD = 10_000_000  # characters; a long novel has about three million
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _SAMPLE_BYTES = 2**20
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "gb18030", "cp950", "cp1252"]
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "gb18030", "cp950", "cp1252"]
 
 
 def existing_file(name: str | Path) -> Path:
@@ -43,10 +44,17 @@ def _encoding_of(path: Path, file: IO[bytes]) -> str:
     if b"\0" not in sample:
         sample += file.readline(4 * MAX_RECORD)  # so that it does not end inside a character
     file.seek(0)
-    match = charset_normalizer.from_bytes(sample, cp_isolation=_ENCODINGS, preemptive_behaviour=False).best()
-    if match is None:
-        raise UserError(f"{path} is not text in an encoding that can be recognized. If it is text, give --encoding.")
-    return match.encoding
+    matches = charset_normalizer.from_bytes(
+        sample, threshold=math.inf, cp_isolation=_ENCODINGS, preemptive_behaviour=False
+    )
+    # Valid UTF-8 and a byte-order mark are no accident, however odd the text; other encodings must read as language.
+    names = [m.encoding for m in matches if m.encoding.startswith("utf")] or [
+        m.encoding for m in matches if m.chaos < 0.2
+    ]
+    if len(names) != 1:
+        found = f"could be {' or '.join(names)}" if names else "is not in an encoding that can be recognized"
+        raise UserError(f"{path} {found}. Save it as UTF-8, or give --encoding.")
+    return names[0]
 
 
 @contextmanager

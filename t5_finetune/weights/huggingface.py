@@ -187,4 +187,4 @@ def write(checkpoint: Checkpoint, folder: Path) -> None:
     (folder / "config.json").write_text(json.dumps(saved, indent=2))
     (folder / "generation_config.json").write_text(json.dumps(_generation_config(checkpoint)))
     if checkpoint.tokenizer:
-        write_tokenizer(checkpoint.tokenizer, checkpoint.input.max_source_length, folder)
+        write_tokenizer(checkpoint.tokenizer, config.vocab_size, checkpoint.input.max_source_length, folder)

@@ -1,0 +1,106 @@
+"""The TensorFlow engine's step as StableHLO, for timing on a GPU that has JAX but no TensorFlow.
+
+`write` needs TensorFlow and no GPU; `time` needs only JAX. The figure is that of TensorFlow's programs under JAX's
+XLA: it leaves out TensorFlow's runtime, the input pipeline and the all-reduce.
+"""
+
+import argparse
+import json
+import re
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks.workloads import WORKLOADS, batches, lengths
+
+
+def write(name: str, folder: Path, data: Path | None, precision: str) -> None:
+    from t5_finetune.engines import start_engine
+    from t5_finetune.feed.layout import lay_out, lengths_of
+    from t5_finetune.feed.planner import Planner
+    from t5_finetune.settings import Building
+    from t5_finetune.training.builder import place
+    from t5_finetune.weights.checkpoint import Checkpoint
+
+    workload, settings = (
+        WORKLOADS[name],
+        Building.parse({"backend": "tensorflow", "gpus": "none", "precision": precision}),
+    )
+    stepper = place(Checkpoint(workload.config, {}), start_engine(settings), settings).make_trainer().stepper
+    sizes = lengths(workload, data)
+    (examples,) = batches(workload, sizes, 1)
+    shape, (chosen,) = Planner(sizes, workload.batch_size, 1).passes(lengths_of(examples))[0]
+    batch = lay_out(examples, chosen, shape, workload.config)
+    from t5_finetune.engines.tensorflow_runtime import tf
+
+    folder.mkdir(parents=True, exist_ok=True)
+    for part, program, arguments in [
+        ("gradients", stepper.gradient_program, stepper.gradient_arguments(batch)),
+        ("update", stepper.update_program, stepper.update_arguments()),
+    ]:
+        (folder / f"{part}.mlir").write_text(program.experimental_get_compiler_ir(*arguments)("stablehlo"))
+        # Arguments come in this order. Variables are filled at random where they run; the batch is real.
+        given = {
+            str(n): leaf.numpy()
+            for n, leaf in enumerate(tf.nest.flatten(arguments))
+            if not isinstance(leaf, tf.Variable)
+        }
+        np.savez(folder / f"{part}.npz", **given)
+    work = {"examples": len(chosen), "tokens": int(lengths_of(examples)[chosen].sum())}
+    (folder / "work.json").write_text(json.dumps(work))
+
+
+def _seconds(folder: Path, part: str, steps: int) -> float:
+    import jax
+    from jax.extend.backend import get_backend, get_compile_options
+
+    text, given = (folder / f"{part}.mlir").read_text(), np.load(folder / f"{part}.npz")
+    signature = text[text.index("@main(") :].partition("\n")[0].partition(") -> ")[0]
+    arguments: list[Any] = []
+    outputs = {}  # TensorFlow updates variables in place, so each result goes back in as its argument
+    for number, declared in enumerate(signature.split("%arg")[1:]):
+        *sizes, kind = declared.partition("tensor<")[2].partition(">")[0].split("x")
+        if str(number) in given:
+            value = given[str(number)]
+        else:
+            value = np.random.default_rng(0).random([int(size) for size in sizes], np.float32) / 100
+        arguments.append(jax.device_put(np.asarray(value, np.int64) if kind == "i64" else value))
+        if alias := re.search(r"tf.aliasing_output = (\d+)", declared):
+            outputs[number] = int(alias[1])
+    program = get_backend().compile_and_load(text, jax.devices()[:1], get_compile_options(1, 1))
+    for step in range(steps + 2):
+        if step == 2:
+            jax.block_until_ready(arguments)
+            start = time.perf_counter()
+        results = program.execute(arguments)
+        for number, output in outputs.items():
+            arguments[number] = results[output]
+    jax.block_until_ready(results)
+    return (time.perf_counter() - start) / steps
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("action", choices=["write", "time"])
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--workload", choices=WORKLOADS, default="finetune")
+    parser.add_argument("--data", type=Path, help="a folder with the public data (see docs/performance.md)")
+    parser.add_argument("--precision", choices=["float32", "bfloat16"], default="bfloat16")
+    parser.add_argument("--steps", type=int, default=50)
+    flags = parser.parse_args()
+    if flags.action == "write":
+        return write(flags.workload, flags.folder, flags.data, flags.precision)
+    import jax
+
+    with jax.enable_x64():
+        gradients, update = (_seconds(flags.folder, part, flags.steps) for part in ("gradients", "update"))
+    work = json.loads((flags.folder / "work.json").read_text())
+    rates = ", ".join(f"{count / (gradients + update):,.1f} {name}/s" for name, count in work.items())
+    print(f"TensorFlow's step as StableHLO on {jax.devices()[0].device_kind}: {rates}")
+    print(f"gradients {1000 * gradients:.1f} ms, update {1000 * update:.1f} ms")
+
+
+if __name__ == "__main__":
+    main()
