@@ -36,6 +36,19 @@ def checksum(path: Path) -> str:
         return hashlib.file_digest(file, cast(Any, xxhash.xxh3_128)).hexdigest()
 
 
+def sampled_checksum(paths: Iterable[Path]) -> str:
+    """Of each file's size and 16 samples of its bytes, so that files of any size are known again quickly."""
+    digest = xxhash.xxh3_64()
+    for path in paths:
+        size = path.stat().st_size
+        digest.update(b"%d:" % size)
+        with path.open("rb") as file:
+            for offset in range(0, size, max(2**18, size // 16)):
+                file.seek(offset)
+                digest.update(file.read(2**18))
+    return digest.hexdigest()
+
+
 def _flush(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:

@@ -138,6 +138,7 @@ def test_another_recipe_or_other_data_never_touches_a_run_and_more_epochs_go_on(
     for change, message in [
         (["--learning-rate", 0.5], "learning_rate was 0.01 and is now 0.5"),
         (["--train", DEMO / "valid.tsv"], "training data was"),
+        (["--model", unbroken / "best"], "model was"),
         (["--source-column", 0], "training data was"),
     ]:
         assert run(job(folder, *change)) == 2 and message in capsys.readouterr().err

@@ -1,5 +1,6 @@
 """What fine-tuning and pretraining do alike: open the run folder, find the tokenizer, and train or resume."""
 
+import glob
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -18,6 +19,7 @@ from t5_finetune.engines.cluster import described
 from t5_finetune.errors import UserError
 from t5_finetune.feed.encoded import Encoder
 from t5_finetune.feed.updates import Feed
+from t5_finetune.files import sampled_checksum
 from t5_finetune.model.config import SIZES
 from t5_finetune.settings import Building, Decoding, Input, Lengths, Loading, Predicting, Recipe
 from t5_finetune.text.sentence_piece import SentencePiece
@@ -29,6 +31,7 @@ from t5_finetune.weights.load import load_checkpoint, tokenizer_of
 
 Training = Finetune | Pretrain
 _TOKENIZER_CHARACTERS = 3_000_000  # that a new tokenizer learns from
+_MODEL_FILE = re.compile(r"\.(safetensors|bin|pth?|index|weights|h5|hdf5|model)$|^(vocab.*\.txt|tokenizer\.json)$")
 
 
 def demo_file(name: str) -> str:
@@ -37,14 +40,21 @@ def demo_file(name: str) -> str:
     return str(next(folder for folder in (package / "demo", package.parent / "data/demo") if folder.exists()) / name)
 
 
+def _model_files(path: Path) -> list[Path]:
+    found = path.iterdir() if path.is_dir() else [path, *path.parent.glob(f"{glob.escape(path.name)}.*")]
+    return sorted(file for file in found if file.is_file() and _MODEL_FILE.search(file.name))
+
+
 def recipe_of(settings: Training) -> dict[str, Any]:
     """The settings that decide what is learned and which model is best. The others may change when a run resumes."""
     fixed = {"model", "batch_size", "best_by", "objective", "variant", "text_column", "documents"}
     fixed |= {*Recipe.model_fields, *Lengths.model_fields, *Loading.model_fields, *Decoding.model_fields}
     recipe = settings.model_dump(include=fixed)
     for name in ("model", "tokenizer"):
-        if recipe[name] and recipe[name] not in SIZES and Path(recipe[name]).exists():
-            recipe[name] = str(Path(recipe[name]).resolve())
+        # Files are known by their contents: they may move, and another model may come to stand in their place.
+        path = Path(recipe[name] or "").expanduser()
+        if recipe[name] not in (None, *SIZES) and (files := _model_files(path)):
+            recipe[name] = f"the files {sampled_checksum(files)}"
     return recipe
 
 

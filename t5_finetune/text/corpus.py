@@ -9,10 +9,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-import xxhash
-
 from t5_finetune.console import say
 from t5_finetune.errors import UserError
+from t5_finetune.files import sampled_checksum
 from t5_finetune.settings import CorpusReading, Reading
 from t5_finetune.text.columns import find_columns
 from t5_finetune.text.pairs import BadRow, cell_texts
@@ -68,20 +67,8 @@ def corpus_files(names: Sequence[str]) -> list[Path]:
 class Corpus:
     def __init__(self, names: Sequence[str], options: CorpusReading) -> None:
         self.files, self.options = corpus_files(names), options
+        self.fingerprint = sampled_checksum(self.files)
         self.bytes = sum(path.stat().st_size for path in self.files)
-
-    @property
-    def fingerprint(self) -> str:
-        """Of each file's size and 16 samples of its bytes, so that a corpus of any size is known again quickly."""
-        digest = xxhash.xxh3_64()
-        for path in self.files:
-            size = path.stat().st_size
-            digest.update(b"%d:" % size)
-            with path.open("rb") as file:
-                for offset in range(0, size, max(2**18, size // 16)):
-                    file.seek(offset)
-                    digest.update(file.read(2**18))
-        return digest.hexdigest()
 
     def _json_documents(self, file: io.TextIOWrapper, path: Path, start: Place) -> Iterator[tuple[int, str]]:
         sample = [line for _, line in zip(range(20), lines(file, path), strict=False) if line.strip()]

@@ -10,6 +10,7 @@ from typing import Any
 
 import jinja2
 from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter
 
 from t5_finetune.console import clock, excerpt
 from t5_finetune.files import replace_text
@@ -50,12 +51,14 @@ def _curves(lines: list[Line], names: Mapping[str, str]) -> str | None:
         axes.legend(frameon=False, fontsize=8)
     else:
         axes.set_ylim(0, 1.1 * axes.get_ylim()[1])
+        axes.yaxis.set_major_formatter(EngFormatter(sep=""))
     return _image(axes)
 
 
 def _histogram(figures: dict[str, Any]) -> str:
     axes = _axes("tokens")
     axes.stairs(figures["histogram"]["counts"], figures["histogram"]["edges"], fill=True)
+    axes.yaxis.set_major_formatter(EngFormatter(sep=""))
     axes.axvline(figures["limit"], color="C3", linestyle="--")
     return _image(axes)
 

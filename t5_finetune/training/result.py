@@ -1,6 +1,7 @@
 """What the trainer hands back. Imports no Keras."""
 
 import math
+import time
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -32,6 +33,7 @@ class Result:
     tokens: list[int]  # real ones, on each replica
     other_seconds: dict[str, float]  # waiting for input, and the transfers between devices as timed alone
     pending: Any
+    seconds: float  # that the host spent on it; reading `metrics` adds the wait for the device
 
     @property
     def all_tokens(self) -> int:
@@ -40,7 +42,10 @@ class Result:
     @cached_property
     def metrics(self) -> Metrics:
         """Waits for the device. Read it one update late, and the device never waits for the host."""
-        return Metrics(*np.asarray(self.pending).tolist())
+        start = time.perf_counter()
+        metrics = Metrics(*np.asarray(self.pending).tolist())
+        self.seconds += time.perf_counter() - start
+        return metrics
 
 
 class OutOfMemory(UserError):

@@ -131,10 +131,10 @@ class Run:
         self._trainer.check(result)
         metrics, progress, window = result.metrics, self.progress, self.progress.window
         progress.step, progress.epochs, progress.position = result.step, result.update.epochs, result.update.position
-        seconds = self._spend("starting and compiling" if first else "compute")
+        self._spend("starting and compiling" if first else "compute")
         added = dict(zip(_SUMS, metrics[:3], strict=False)) if metrics.finite else {"skipped": 1}
         if not first:
-            added |= {"tokens": result.all_tokens, "examples": len(result.update.examples), "seconds": seconds}
+            added |= {"tokens": result.all_tokens, "examples": len(result.update.examples), "seconds": result.seconds}
             for name, part in result.other_seconds.items():
                 part = min(part, progress.seconds["compute"])
                 progress.seconds[name] = progress.seconds.get(name, 0.0) + part

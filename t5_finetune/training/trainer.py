@@ -127,7 +127,14 @@ class Trainer:
                     np.asarray(pending)
                     moves = len(tokens) * self._workers > 1 or self._memory.offload
                     self._transfer = self.stepper.transfer_seconds() if moves else 0.0
-                yield Result(step, update, tokens, {"input": waited, "transfer": self._transfer}, pending)
+                yield Result(
+                    step,
+                    update,
+                    tokens,
+                    {"input": waited, "transfer": self._transfer},
+                    pending,
+                    time.perf_counter() - waiting,
+                )
                 waiting = time.perf_counter()
 
     def check(self, result: Result) -> None:
