@@ -11,7 +11,7 @@ from t5_finetune.settings import Recipe
 
 pytestmark = pytest.mark.both_backends
 
-CHECKPOINT = small_checkpoint(cross_position_bias=True)
+CHECKPOINT = small_checkpoint(cross_position_bias=True, decoder_layers=2)
 EXAMPLES = random_examples(16)
 # Unequal token counts, then an uneven batch, then one that leaves replicas empty.
 BATCHES = [EXAMPLES[:8], EXAMPLES[8:15], EXAMPLES[15:]]

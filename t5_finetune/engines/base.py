@@ -79,8 +79,8 @@ class Engine(ABC):
         """Make repeated calls inside one program share a trace, which shortens start-up."""
 
     @abstractmethod
-    def remat(self, function: Callable) -> Callable:
-        """Make the backward pass recompute `function` instead of storing its activations."""
+    def pullback(self, function: Callable, arguments: list[Tensor], upstream: Tensor) -> Sequence[Tensor]:
+        """The gradients of function(arguments) for its arguments, given that of its result."""
 
     @abstractmethod
     def replicate(

@@ -69,8 +69,8 @@ class JaxEngine(Engine):
     def trace_once(self, function: Callable) -> Callable:
         return jax.jit(function)
 
-    def remat(self, function: Callable) -> Callable:
-        return jax.checkpoint(function)
+    def pullback(self, function: Callable, arguments: list[Tensor], upstream: Tensor) -> Sequence[Tensor]:
+        return jax.vjp(function, arguments)[1](upstream)[0]
 
     @staticmethod
     def placed(variables: Variables, sharding: Callable[[Any], Any]) -> Tree:

@@ -69,29 +69,9 @@ class TensorFlowEngine(Engine):
         # Differentiating a nested tf.function turns its inputs into XLA constants, and so recompiles every step.
         return function
 
-    def remat(self, function: Callable) -> Callable:
-        from tensorflow.compiler.tf2xla.python.xla import optimization_barrier
-
-        def recomputed(*arguments: Tree) -> Tensor:
-            leaves = tf.nest.flatten(arguments)
-            floats = [index for index, leaf in enumerate(leaves) if leaf.dtype.is_floating]
-
-            def call(values: Sequence[Tensor]) -> Tensor:
-                given = dict(zip(floats, values, strict=True))
-                return function(*tf.nest.pack_sequence_as(arguments, [given.get(i, x) for i, x in enumerate(leaves)]))
-
-            @tf.custom_gradient
-            def forward(*values: Tensor) -> tuple[Tensor, Callable]:
-                def backward(upstream: Tensor) -> list[Tensor]:
-                    # Without the barrier, XLA would merge this with the first computation, or run it early.
-                    *fresh, upstream = optimization_barrier(*values, tf.convert_to_tensor(upstream))
-                    return tf.gradients(call(fresh), fresh, upstream)
-
-                return call(values), backward
-
-            return forward(*(leaves[index] for index in floats))
-
-        return recomputed
+    def pullback(self, function: Callable, arguments: list[Tensor], upstream: Tensor) -> Sequence[Tensor]:
+        own = [tf.identity(argument) for argument in arguments]  # of the loop's graph, where they may be captured
+        return read(tf.gradients(function(own), own, upstream, stop_gradients=own))
 
     def copies(self, variables: Variables) -> list[dict[str, Any]]:
         """Each replica's own copies of mirrored Keras variables."""

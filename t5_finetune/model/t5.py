@@ -16,6 +16,7 @@ from t5_finetune.model.attention import Side, attend, position_bias, to_flat, to
 from t5_finetune.model.config import ModelConfig
 from t5_finetune.model.dropout import dropout, fold
 from t5_finetune.model.float8 import float8_product
+from t5_finetune.model.remat import Pullback, recomputed_stack
 
 Tensor = Any
 Weights = Mapping[str, Tensor]
@@ -45,8 +46,9 @@ class T5:
     dtype: str = "float32"
     dropout: float = 0.0
     float8: bool = False
-    # Wraps a layer's function, to trace it once for the whole stack or to recompute it in the backward pass.
+    # Wraps a layer's function, so that it is traced once for the whole stack.
     wrap: Callable[[Callable], Callable] = lambda layer: layer
+    remat: Pullback | None = None  # the engine's, if layers are to be recomputed in the backward pass
 
     def layer_weights(self, weights: Weights, stack: str) -> list[dict[str, Tensor]]:
         layers = []
@@ -108,9 +110,9 @@ class T5:
         """One decoder layer's cross-attention keys and values."""
         return self.grids(ops.matmul(encoded, weights["cross.memory"]), source, 2)
 
-    def _whole_layer(self, weights: Weights, hidden: Tensor, keys: Tensor, context: Mapping[str, Any]) -> Tensor:
+    def _whole_layer(self, own: tuple[Weights, Tensor], hidden: Tensor, context: Mapping[str, Any]) -> Tensor:
         """A layer over whole sequences, as a function of tensors alone so that it can be wrapped."""
-        side = context["side"]
+        (weights, keys), side = own, context["side"]
         rate = self.dropout * self.config.attention_dropout
 
         def mix(site: int, grids: list[Tensor], bias: Tensor, mask: Tensor) -> Tensor:
@@ -132,9 +134,13 @@ class T5:
     def _stack(self, weights: Weights, stack: str, embedded: Tensor, context: Mapping[str, Any]) -> Tensor:
         keys = context["side"]["keys"] if self.dropout else ops.zeros((), "uint32")
         hidden = self._drop(embedded, keys, 0)
-        layer = self.wrap(self._whole_layer)
-        for index, own in enumerate(self.layer_weights(weights, stack)):
-            hidden = layer(own, hidden, fold(keys, 2 + index), context)
+        layers = [(own, fold(keys, 2 + index)) for index, own in enumerate(self.layer_weights(weights, stack))]
+        if self.remat:
+            hidden = recomputed_stack(self._whole_layer, layers, hidden, context, self.remat)
+        else:
+            layer = self.wrap(self._whole_layer)
+            for own in layers:
+                hidden = layer(own, hidden, context)
         return self.finish(weights, stack, hidden, keys)
 
     def bias(self, weights: Weights, stack: str, queries: int, keys: int) -> Tensor:

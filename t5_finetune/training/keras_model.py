@@ -66,10 +66,8 @@ class T5Model(keras.Model):
         if "_trainer" not in vars(self):
             if getattr(self, "optimizer", None) is None:
                 raise UserError("load_model gives a model for prediction. To train it, open it with build_model.")
-            wrap = self.engine.remat if self.settings.remat else self.engine.trace_once
-            model = T5(
-                self.config, self.compute_dtype, self.settings.dropout, self.settings.precision == "float8", wrap
-            )
+            remat, float8 = self.engine.pullback if self.settings.remat else None, self.settings.precision == "float8"
+            model = T5(self.config, self.compute_dtype, self.settings.dropout, float8, self.engine.trace_once, remat)
             self._trainer = Trainer(self.engine, model, self.named_weights, self.optimizer, Memory.of(self.settings))
         return self._trainer
 
