@@ -37,7 +37,7 @@ def main() -> None:
         subprocess.run(command(whole, epochs, more), check=True, capture_output=True)
         for number in range(flags.kills):
             process = subprocess.Popen(command(broken, epochs, more), stderr=subprocess.PIPE, text=True)
-            # One in five falls in start-up. The others wait for training, where more is at stake.
+            # One in five falls in start-up. The others wait for training, and some of them for a save.
             if number % 5 == 0:
                 time.sleep(draw.uniform(0, 6))
             else:
@@ -45,6 +45,8 @@ def main() -> None:
                     line for line in process.stderr or () if line.startswith("Step" if number % 2 else "Training with")
                 )
                 time.sleep(draw.uniform(0, 0.6))
+                while number % 3 == 0 and process.poll() is None and not (broken / ".last.partial").exists():
+                    time.sleep(0.001)
             if process.poll() is not None:
                 raise SystemExit(f"The run ended by itself, with code {process.returncode}, before kill {number + 1}.")
             process.kill()

@@ -13,6 +13,7 @@ from typing import Any
 
 from benchmarks.harness import print_table
 from t5_finetune import load_pairs, load_tokenizer, pseudo_summaries
+from t5_finetune.feed.updates import batched
 from t5_finetune.settings import CorpusReading
 from t5_finetune.text.corpus import Corpus
 from t5_finetune.text.pseudo_summary import _chunks
@@ -72,6 +73,7 @@ def main() -> None:
     for name, texts, functions in [
         ("CSL abstracts to ids", abstracts, (ours.encode, lambda text: theirs.encode(text)[0])),
         ("Wikipedia passages to id pairs", documents, (our_pairs, their_pairs)),
+        ("The same again, five to a document", list(map("\n".join, batched(documents, 5))), (our_pairs, their_pairs)),
     ]:
         (fast, found), (slow, expected) = (_timed(function, texts) for function in functions)
         same = sum(a == b for a, b in zip(found, expected, strict=True))

@@ -58,7 +58,7 @@ class WordPiece(Tokenizer):
         elif _ALL_IDEOGRAPHS.fullmatch(word):
             ids = tuple(map(self.vocab.get, word, repeat(self.unknown_id)))
         else:
-            parts = _PARTS.findall(_DROPPED.sub("", word))
+            parts = [word] if word.isascii() and word.isalnum() else _PARTS.findall(_DROPPED.sub("", word))
             ids = tuple([piece.id for part in parts for piece in self._splitter.tokenize(part)])
         self._words[word] = ids
         return ids
