@@ -15,7 +15,7 @@ from t5_finetune.cli.commands import Finetune, Pretrain
 from t5_finetune.console import say
 from t5_finetune.engines import start_engine
 from t5_finetune.engines.base import Engine
-from t5_finetune.engines.cluster import described
+from t5_finetune.engines.cluster import chiefs_word, described
 from t5_finetune.errors import UserError
 from t5_finetune.feed.encoded import Encoder
 from t5_finetune.feed.updates import Feed
@@ -67,7 +67,10 @@ def open_session(
     name = re.sub(r"[^\w.-]+", "-", f"{Path(settings.model).name}-{data_name}")
     folder = RunFolder(Path(settings.output or f"checkpoints/{name}-{digest}").expanduser())
     # Alone, the engine starts only once the data is known to be good.
-    engine = start_engine(settings, training=True) if len(described()[0]) > 1 else None
+    engine, (workers, index) = None, described()
+    if len(workers) > 1:
+        say(f"Worker {index} of {len(workers)} is waiting for the others to start.")
+        engine = start_engine(settings, training=True)
     cluster = engine and engine.cluster
     with cluster or nullcontext(), nullcontext() if cluster and cluster.index else folder:
         yield Session(settings, folder, texts, engine)
@@ -134,7 +137,7 @@ class Session:
         about = {"data": surveys, "settings": settings.model_dump() | decoding.model_dump()}
         run = Run(folder, settings, feed, validation, Progress(**(saved or {})), about)
         say(f"Run folder: {folder.path}")
-        if self.cluster.gather(b"%d" % run.complete)[0] == b"1" if self.cluster else run.complete:
+        if chiefs_word(self.cluster, run.complete):
             say(f"This run is complete at step {run.progress.step:,}. To go on, raise --epochs or --max-steps.")
         else:
             engine = self.engine()

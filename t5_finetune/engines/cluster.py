@@ -82,7 +82,10 @@ class Cluster(ABC):
     def share(self, work: Callable[[Iterable[Item]], Iterator[bytes]], items: Iterable[Item]) -> Iterator[bytes]:
         """work(items), where every worker sees the same items, does every n-th, and gets the others' results."""
         topic = f"map{next(self._maps)}"
-        results = work(islice(items, self.index, None, self.size))
+        # A whole turn's items are drawn before any of its results is given, as they would be without sharing.
+        remaining = iter(items)
+        turns = iter(lambda: list(islice(remaining, self.size)), [])
+        results = work(turn[self.index] for turn in turns if self.index < len(turn))
         for turn in count():
             # A result is never empty, so an empty one marks the end.
             for result in self._exchange(f"{topic}-{turn}", next(results, b"")):
@@ -137,3 +140,8 @@ class Cluster(ABC):
             self._lost(str(error))
         else:
             self._end("".join(traceback.format_exception(error)), 1)
+
+
+def chiefs_word(cluster: Cluster | None, own: bool) -> bool:
+    """What the chief decided, for all workers to go by."""
+    return cluster.gather(b"%d" % own)[0] == b"1" if cluster else own

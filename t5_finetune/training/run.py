@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from t5_finetune.console import Bar, say
+from t5_finetune.engines.cluster import chiefs_word
 from t5_finetune.errors import UserError
 from t5_finetune.feed.layout import Example
 from t5_finetune.feed.updates import Feed, Update
@@ -239,8 +240,7 @@ class Run:
 
     def _verdict(self) -> bool:
         """Whether the run ends here. In a cluster, all go by the chief's word."""
-        cluster, ended = self._model.engine.cluster, self._ended()
-        return cluster.gather(b"%d" % ended)[0] == b"1" if cluster else ended
+        return chiefs_word(self._model.engine.cluster, self._ended())
 
     def _begin(self, model: Any) -> None:
         self._model, self._trainer = model, model.make_trainer()
