@@ -4,6 +4,7 @@ It compiles for the device at hand, and a GPU's compiler fuses and orders work d
 """
 
 import argparse
+from typing import Any
 
 from benchmarks.harness import print_table
 from t5_finetune.engines import start_engine
@@ -31,7 +32,7 @@ def main() -> None:
         ModelConfig.of_size(flags.size, flags.vocab_size),
     )
     engine = start_engine(settings)
-    stepper = place(Checkpoint(config, {}), engine, settings).make_trainer().stepper
+    stepper: Any = place(Checkpoint(config, {}), engine, settings).make_trainer().stepper
     rows = []
     for accumulate in flags.accumulate:
         count = -(-flags.batch_size // accumulate // len(engine.devices))

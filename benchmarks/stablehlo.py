@@ -28,7 +28,7 @@ def write(name: str, folder: Path, data: Path | None, precision: str) -> None:
         WORKLOADS[name],
         Building.parse({"backend": "tensorflow", "gpus": "none", "precision": precision}),
     )
-    stepper = place(Checkpoint(workload.config, {}), start_engine(settings), settings).make_trainer().stepper
+    stepper: Any = place(Checkpoint(workload.config, {}), start_engine(settings), settings).make_trainer().stepper
     sizes = lengths(workload, data)
     (examples,) = batches(workload, sizes, 1)
     shape, (chosen,) = Planner(sizes, workload.batch_size, 1).passes(lengths_of(examples))[0]

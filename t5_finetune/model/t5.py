@@ -87,7 +87,8 @@ class T5:
         self, weights: Weights, hidden: Tensor, attention: Mapping[str, Attention], keys: Tensor = None
     ) -> Tensor:
         """One layer. `attention` has "self" and, in the decoder, "cross"; callers decide where keys come from."""
-        for site, (part, mix) in enumerate({**attention, "ffn": partial(self._activate, keys)}.items()):
+        parts: dict[str, Attention] = {**attention, "ffn": partial(self._activate, keys)}
+        for site, (part, mix) in enumerate(parts.items()):
             normed = ops.cast(self._norm(hidden, weights[f"{part}.norm"]), self.dtype)
             if self.float8:
                 projected = float8_product(normed, weights[f"{part}.norm"], weights[f"{part}.in"])
