@@ -6,7 +6,6 @@ XLA: it leaves out TensorFlow's runtime, the input pipeline and the all-reduce.
 
 import argparse
 import json
-import re
 import time
 from pathlib import Path
 from typing import Any
@@ -59,7 +58,6 @@ def _seconds(folder: Path, part: str, steps: int) -> float:
     text, given = (folder / f"{part}.mlir").read_text(), np.load(folder / f"{part}.npz")
     signature = text[text.index("@main(") :].partition("\n")[0].partition(") -> ")[0]
     arguments: list[Any] = []
-    outputs = {}  # TensorFlow updates variables in place, so each result goes back in as its argument
     for number, declared in enumerate(signature.split("%arg")[1:]):
         *sizes, kind = declared.partition("tensor<")[2].partition(">")[0].split("x")
         if str(number) in given:
@@ -67,16 +65,16 @@ def _seconds(folder: Path, part: str, steps: int) -> float:
         else:
             value = np.random.default_rng(0).random([int(size) for size in sizes], np.float32) / 100
         arguments.append(jax.device_put(np.asarray(value, np.int64) if kind == "i64" else value))
-        if alias := re.search(r"tf.aliasing_output = (\d+)", declared):
-            outputs[number] = int(alias[1])
     program = get_backend().compile_and_load(text, jax.devices()[:1], get_compile_options(1, 1))
     for step in range(steps + 2):
         if step == 2:
             jax.block_until_ready(arguments)
             start = time.perf_counter()
         results = program.execute(arguments)
-        for number, output in outputs.items():
-            arguments[number] = results[output]
+        # TensorFlow updates variables in place: after the program's own result come their new values, in order.
+        donated = [number for number, argument in enumerate(arguments) if argument.is_deleted()]
+        for number, value in zip(donated, results[1:], strict=True):
+            arguments[number] = value
     jax.block_until_ready(results)
     return (time.perf_counter() - start) / steps
 
