@@ -10,6 +10,7 @@ import socket
 import subprocess
 import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -175,7 +176,7 @@ def test_the_checkpoint_is_saved_before_it_is_scored(job, tmp_path, monkeypatch)
 def test_a_run_stored_in_format_1_resumes_and_its_model_opens(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(FIXTURES / "format-1", tmp_path / "stored"))
     stored = load_model("run/best")
-    assert stored.evaluate(DataGenerator(load_pairs("pairs.tsv"), stored.tokenizer)) == pytest.approx(
+    assert stored.evaluate(DataGenerator(load_pairs("pairs.tsv"), stored.tokenizer, 32, 16)) == pytest.approx(
         column(Path("run"), "valid_loss")[-1][1], rel=1e-5
     )
     assert run(["finetune", "--config", "run.toml", "--max-steps", "4"]) == 0
@@ -192,11 +193,14 @@ def test_a_dead_data_worker_ends_the_run_with_a_message(model, tmp_path):
     corpus = large_corpus(tmp_path / "corpus.txt")
     process = start(["pretrain", "--model", model, "--corpus", corpus, "--output", tmp_path / "run", "--workers", 1])
 
-    def workers():
-        return [child for child in psutil.Process(process.pid).children() if "spawn_main" in " ".join(child.cmdline())]
+    def kill_a_worker():
+        with suppress(psutil.NoSuchProcess):  # libraries start short-lived children as they load
+            for child in psutil.Process(process.pid).children():
+                if "spawn_main" in " ".join(child.cmdline()):
+                    child.kill()
+                    return True
 
-    wait_until(process, workers)
-    workers()[0].kill()
+    wait_until(process, kill_a_worker)
     assert "A data worker died" in ending(process, 2)
 
 
