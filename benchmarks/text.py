@@ -8,15 +8,22 @@ import gc
 import os
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Any
+
+import numpy as np
 
 from benchmarks.harness import print_table
 from t5_finetune import load_pairs, load_tokenizer, pseudo_summaries
+from t5_finetune.feed.corpus_feed import Objective, _tasks
+from t5_finetune.feed.encoded import Encoder
 from t5_finetune.feed.updates import batched
 from t5_finetune.settings import CorpusReading
 from t5_finetune.text.corpus import Corpus
 from t5_finetune.text.pseudo_summary import _chunks
+from t5_finetune.text.tokenizer import Tokenizer
+
+_FIRST_TEXT = "载入词典 loading"  # both sides load their dictionaries on first use
 
 
 def exhaustive_pair(pieces: list[str]) -> list[str]:
@@ -36,11 +43,31 @@ def exhaustive_pair(pieces: list[str]) -> list[str]:
             return sorted((source, target), key=len, reverse=True)
 
 
-def _timed(function: Callable[[str], Any], texts: list[str]) -> tuple[float, list]:
+def _timed(function: Callable[[list[str]], list], texts: list[str]) -> tuple[float, list]:
     gc.freeze()  # or collections would walk all of TensorFlow, which bert4keras has imported
     start = time.process_time()
-    results = list(map(function, texts))
+    results = function(texts)
     return len(texts) / (time.process_time() - start), results
+
+
+def ids_in_bulk(tokenizer: Tokenizer, texts: list[str]) -> list:
+    """As finetune.py does."""
+    return [ids for task in _tasks(texts) for ids in tokenizer.wrap_all(tokenizer.ids_of_all(task))]
+
+
+def ids_singly(tokenizer: Tokenizer, texts: list[str]) -> list:
+    return list(map(tokenizer.encode, texts))
+
+
+def pairs_in_bulk(tokenizer: Tokenizer, texts: list[str]) -> list:
+    """As train.py's workers do."""
+    objective, random = Objective("pseudo-summary", Encoder(tokenizer, "", 384, 128)), np.random.default_rng(0)
+    return [side for task in _tasks(texts) for example in objective.examples(task, random) for side in example]
+
+
+def pairs_singly(tokenizer: Tokenizer, texts: list[str]) -> list:
+    pairs = (pair for text in texts for pair in pseudo_summaries(text))
+    return [ids for source, target in pairs for ids in (tokenizer.encode(source, 384), tokenizer.encode(target, 128))]
 
 
 def main() -> None:
@@ -50,35 +77,49 @@ def main() -> None:
     os.environ.update(TF_KERAS="1", TF_USE_LEGACY_KERAS="1", TF_CPP_MIN_LOG_LEVEL="3")
     import jieba
     from bert4keras.snippets import text_segmentate
-    from bert4keras.tokenizers import Tokenizer
+    from bert4keras.tokenizers import Tokenizer as Original
 
     vocab = str(data / "tokenizers/t5_pegasus_vocab.txt")
-    ours = load_tokenizer(vocab)
-    theirs = Tokenizer(vocab, do_lower_case=True, pre_tokenize=lambda text: jieba.cut(text, HMM=False))
-    for tokenizer in (ours, theirs):
-        tokenizer.encode("载入词典 loading")
+    theirs = Original(vocab, do_lower_case=True, pre_tokenize=lambda text: jieba.cut(text, HMM=False))
+    theirs.encode(_FIRST_TEXT)
 
-    def our_pairs(text: str) -> list:
-        return [(ours.encode(source, 384), ours.encode(target, 128)) for source, target in pseudo_summaries(text)]
+    def loaded() -> Tokenizer:
+        tokenizer = load_tokenizer(vocab)
+        tokenizer.ids_of_all([_FIRST_TEXT])
+        return tokenizer
 
-    def their_pairs(text: str) -> list:
-        pairs = map(exhaustive_pair, _chunks(text_segmentate(text, 32, "\n。"), 768))
+    def their_ids(texts: list[str]) -> list:
+        return [theirs.encode(text)[0] for text in texts]
+
+    def their_pairs(texts: list[str]) -> list:
+        pairs = (exhaustive_pair(chunk) for text in texts for chunk in _chunks(text_segmentate(text, 32, "\n。"), 768))
         return [
-            (theirs.encode(source, maxlen=384)[0], theirs.encode(target, maxlen=128)[0]) for source, target in pairs
+            theirs.encode(side, maxlen=most)[0] for pair in pairs for side, most in zip(pair, (384, 128), strict=True)
         ]
 
     abstracts = [source for source, _ in load_pairs(data / "csl/train.tsv")]
     documents = next(Corpus([str(data / "zhwiki/corpus.jsonl")], CorpusReading()).windows(10**8)).documents
     rows = []
-    for name, texts, functions in [
-        ("CSL abstracts to ids", abstracts, (ours.encode, lambda text: theirs.encode(text)[0])),
-        ("Wikipedia passages to id pairs", documents, (our_pairs, their_pairs)),
-        ("The same again, five to a document", list(map("\n".join, batched(documents, 5))), (our_pairs, their_pairs)),
+    for name, texts, ours, original in [
+        ("CSL abstracts to ids", abstracts, (ids_in_bulk, ids_singly), their_ids),
+        ("Wikipedia passages to id pairs", documents, (pairs_in_bulk, pairs_singly), their_pairs),
+        (
+            "Five passages to a document",
+            list(map("\n".join, batched(documents, 5))),
+            (pairs_in_bulk, pairs_singly),
+            their_pairs,
+        ),
     ]:
-        (fast, found), (slow, expected) = (_timed(function, texts) for function in functions)
-        same = sum(a == b for a, b in zip(found, expected, strict=True))
-        rows.append([name, f"{fast:,.0f}", f"{slow:,.0f}", f"{fast / slow:.1f}", f"{same:,} of {len(texts):,}"])
-    print_table(["A second", "Ours", "Original", "Ratio", "Same ids"], rows)
+        rates = []
+        for _ in range(3):  # each time with a new tokenizer, which has seen no word
+            slow, expected = _timed(original, texts)
+            timed = [_timed(partial(function, loaded()), texts) for function in ours]
+            if any(list(map(list, found)) != expected for _, found in timed):
+                raise SystemExit(f"{name}: the ids differ from the original's.")
+            rates.append([slow, *(rate for rate, _ in timed)])
+        slow, *fast = np.median(rates, axis=0)
+        rows.append([name, f"{slow:,.0f}", *(f"{rate:,.0f} ({rate / slow:.1f}x)" for rate in fast)])
+    print_table(["A second", "Original", "Ours, in the commands", "Ours, a call for each text"], rows)
 
 
 if __name__ == "__main__":

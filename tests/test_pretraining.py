@@ -29,7 +29,7 @@ def test_the_originals_pairs():
     assert [pseudo_summaries(row["text"]) for row in rows] == [list(map(tuple, row["pairs"])) for row in rows]
 
 
-@given(st.lists(st.text("abc", max_size=9), min_size=3, max_size=14))
+@given(st.lists(st.text("abc\0茶𠀀", max_size=9), min_size=3, max_size=14))
 def test_the_pruned_search_equals_trying_every_piece(pieces):
     def sides(chosen):
         return ["".join(p for i, p in enumerate(pieces) if (i in chosen) == wanted) for wanted in (False, True)]
@@ -131,6 +131,7 @@ def test_an_epoch_is_the_shuffled_corpus_without_validation_and_resumes_anywhere
 
 def test_the_command_writes_the_pairs_in_order_with_workers_too(tmp_path, monkeypatch):
     monkeypatch.setattr("t5_finetune.cli.data.TASK_CHARACTERS", 500)
+    monkeypatch.setattr(corpus_feed, "TASK_CHARACTERS", 500)
     arguments = ["pseudo-summaries", "--corpus", str(DEMO / "corpus.txt"), "--output", str(tmp_path / "pairs.jsonl")]
     assert run([*arguments, "--workers", "2"]) == 0
     assert load_pairs(tmp_path / "pairs.jsonl") == [pair for text in PASSAGES for pair in pseudo_summaries(text)]

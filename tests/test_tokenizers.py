@@ -16,6 +16,8 @@ def test_the_originals_ids_on_its_vocabulary():
     tokenizer = load_tokenizer(shared("data/tokenizers/t5_pegasus_vocab.txt"))
     rows = read_lines(shared("reference/wordpiece_ids.jsonl"))
     assert len(rows) == 362 and [tokenizer.encode(row["text"]) for row in rows] == [row["ids"] for row in rows]
+    together = tokenizer.ids_of_all([row["text"] for row in rows])
+    assert [ids.tolist() for ids in together] == [row["ids"][1:-1] for row in rows]
 
 
 def test_odd_texts_tokenize_and_split_as_in_bert4keras(tmp_path, words):
@@ -34,8 +36,9 @@ def test_odd_texts_tokenize_and_split_as_in_bert4keras(tmp_path, words):
     texts = ["".join(draw.choices(parts, k=draw.randint(0, 40))) for _ in range(3000)]
     (tmp_path / "texts.json").write_text(json.dumps(texts))
     reference("original_tokenizer.py", *(tmp_path / n for n in ("vocab.txt", "texts.json", "out.json")), **originals())
-    for text, (ids, pieces) in zip(texts, json.loads((tmp_path / "out.json").read_text()), strict=True):
-        assert tokenizer.encode(text) == ids, repr(text)
+    together = tokenizer.wrap_all(tokenizer.ids_of_all(texts))
+    for text, own, (ids, pieces) in zip(texts, together, json.loads((tmp_path / "out.json").read_text()), strict=True):
+        assert tokenizer.encode(text) == own.tolist() == ids, repr(text)
         assert list(_chinese_pieces(text)) == pieces, repr(text)
 
 
@@ -46,6 +49,13 @@ def test_any_text_encodes_within_its_limit_and_decodes(pieces, words, text, sour
         assert cut == [*whole[:-1][: limit - 1], tokenizer.end_id]
         assert all(0 < number < tokenizer.vocab_size for number in whole) and whole.count(tokenizer.end_id) == 1
         assert not {"\ufffc", "⁇"} & (set(tokenizer.decode(whole, source)) - set(source))
+
+
+@given(st.lists(st.text() | st.text("ab1 \0。网络研究基于茶𠀀"), max_size=5), st.none() | st.integers(3, 20))
+def test_texts_encode_together_as_they_do_alone(pieces, words, texts, limit):
+    for tokenizer in (pieces, words):
+        together = tokenizer.wrap_all(tokenizer.ids_of_all(texts), limit)
+        assert [ids.tolist() for ids in together] == [tokenizer.encode(text, limit) for text in texts]
 
 
 def test_special_ids_come_from_the_tokenizer_and_survive_pickling(pieces, words):

@@ -2,14 +2,16 @@
 
 import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
+
+import numpy as np
 
 from t5_finetune.cli.commands import Inspect, PseudoSummaries
 from t5_finetune.console import say
 from t5_finetune.errors import UserError
-from t5_finetune.feed.corpus_feed import TASK_CHARACTERS
+from t5_finetune.feed.corpus_feed import TASK_CHARACTERS, workers_for
 from t5_finetune.feed.encoded import EncodedPairs, Encoder
 from t5_finetune.feed.survey import SIDES, describe, survey
 from t5_finetune.files import json_lines, replacing_file
@@ -19,7 +21,7 @@ from t5_finetune.text.corpus import Corpus
 from t5_finetune.text.pairs import PairFile
 from t5_finetune.text.pseudo_summary import pseudo_summaries
 from t5_finetune.text.tokenizer import Tokenizer
-from t5_finetune.workers import default_workers, parallel_map
+from t5_finetune.workers import parallel_map
 
 
 class _Characters(Tokenizer):
@@ -34,6 +36,9 @@ class _Characters(Tokenizer):
     def wrap(self, ids: list[int], max_length: int | None = None) -> list[int]:
         return ids[:1]
 
+    def wrap_all(self, texts: Iterable[np.ndarray], max_length: int | None = None) -> list[np.ndarray]:
+        return [ids[:1] for ids in texts]
+
     def text(self, ids: Sequence[int]) -> str:
         return ""
 
@@ -47,7 +52,7 @@ def inspect(settings: Inspect) -> None:
     if named:
         from t5_finetune.weights.load import load_tokenizer
     tokenizer, unit = (load_tokenizer(named), "tokens") if named else (_Characters(b""), "characters")
-    encoder = Encoder(tokenizer, settings.prefix, settings.max_source_length, settings.max_target_length)
+    encoder = Encoder.of(tokenizer, settings)
     first, *others = (EncodedPairs(file, encoder) for file in files)
     surveys = [survey(first), *(survey(other, first) for other in others)]
     if not settings.as_json:
@@ -75,12 +80,11 @@ def write_pseudo_summaries(settings: PseudoSummaries) -> None:
         raise UserError(f"--output {output} is part of the corpus.")
     if output and output.exists() and output.stat().st_size and not settings.overwrite:
         raise UserError(f"{output} already exists. Name another file, or give --overwrite.")
-    workers = default_workers() if settings.workers is None else settings.workers
     tasks = (window.documents for window in corpus.windows(TASK_CHARACTERS))
     count = 0
     with ExitStack() as stack:
         file = stack.enter_context(replacing_file(output)) if output else sys.stdout
-        for lines in parallel_map(_pair_lines, tasks, workers if corpus.bytes > 10 * TASK_CHARACTERS else 0):
+        for lines in parallel_map(_pair_lines, tasks, workers_for(corpus, settings.workers)):
             file.write(lines)
             count += lines.count("\n")
     say(f"{count:,} pairs." + " A pair needs a document of three sentences or more." * (not count))

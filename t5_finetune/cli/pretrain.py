@@ -11,7 +11,6 @@ from t5_finetune.feed.survey import SIDES, check_unknown, describe_lengths
 from t5_finetune.settings import CorpusReading, Decoding
 from t5_finetune.text.corpus import Corpus
 from t5_finetune.training.run import Validation
-from t5_finetune.workers import default_workers
 
 _DEMO = {"model": "tiny", "batch_size": 8, "epochs": 4, "learning_rate": 3e-3, "validate_first": True}
 
@@ -39,13 +38,12 @@ def pretrain(settings: Pretrain) -> None:
             raise UserError(
                 "Span corruption needs sentinel tokens, and this vocabulary has no [unused] slots for them."
             )
-        workers = default_workers() if settings.workers is None else settings.workers
         feed = CorpusFeed(
             corpus,
             Objective(settings.objective, session.encoder),
             settings.batch_size,
             settings.seed,
-            workers,
+            settings.workers,
             session.cluster,
         )
         say(f"Corpus: {corpus.bytes:,} bytes, {len(corpus.files):,} file(s); held out: {len(feed.validation):,} pairs.")

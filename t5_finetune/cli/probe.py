@@ -46,7 +46,7 @@ def _lengths(settings: Probe) -> np.ndarray:
     if settings.train is None or tokenizer is None:
         say("With no --train and tokenizer to go by, every example has the greatest lengths.")
         return np.array([[settings.max_source_length, settings.max_target_length]])
-    encoder = Encoder(tokenizer, settings.prefix, settings.max_source_length, settings.max_target_length)
+    encoder = Encoder.of(tokenizer, settings)
     lengths = EncodedPairs(PairFile(settings.train, Reading.of(settings)), encoder).lengths
     return np.random.default_rng(0).permutation(lengths)[:50_000]
 

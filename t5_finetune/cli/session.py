@@ -99,7 +99,7 @@ class Session:
             if not size:
                 raise UserError("The data holds no text.")
             tokenizer = SentencePiece.train(sample, 8000 if settings.model == "tiny" else 32000)
-        self.encoder = Encoder(tokenizer, settings.prefix, settings.max_source_length, settings.max_target_length)
+        self.encoder = Encoder.of(tokenizer, settings)
 
     def engine(self) -> Engine:
         self._engine = self._engine or start_engine(self.settings)

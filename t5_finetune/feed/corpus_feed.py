@@ -24,7 +24,7 @@ from t5_finetune.feed.updates import Update, batched
 from t5_finetune.text.corpus import Corpus, Place
 from t5_finetune.text.pseudo_summary import pseudo_summaries
 from t5_finetune.text.span_corruption import corrupt
-from t5_finetune.workers import parallel_map
+from t5_finetune.workers import default_workers, parallel_map
 
 WINDOW_CHARACTERS = 16_000_000
 TASK_CHARACTERS = 100_000
@@ -38,22 +38,18 @@ class Objective:
     name: str
     encoder: Encoder
 
-    def examples(self, document: str, random: np.random.Generator, cut: bool = True) -> list[Example]:
-        encoder, tokenizer = self.encoder, self.encoder.tokenizer
-        limits = encoder.max_source_length, encoder.max_target_length
+    def examples(self, documents: list[str], random: np.random.Generator, cut: bool = True) -> list[Example]:
+        tokenizer, limits = self.encoder.tokenizer, self.encoder.limits
         if self.name == "span-corruption":
-            pairs = list(corrupt(document, tokenizer, *limits, random))
-        else:
-            most = limits if cut else (None, None)
-            pairs = [
-                (tokenizer.encode(a, most[0]), tokenizer.encode(b, most[1])) for a, b in pseudo_summaries(document)
-            ]
-        return [(np.array(source, np.int32), np.array(target, np.int32)) for source, target in pairs]
+            pairs = (pair for document in documents for pair in corrupt(document, tokenizer, *limits, random))
+            return [(np.array(source, np.int32), np.array(target, np.int32)) for source, target in pairs]
+        ids = tokenizer.ids_of_all([side for text in documents for pair in pseudo_summaries(text) for side in pair])
+        sides = (tokenizer.wrap_all(ids[side::2], limit if cut else None) for side, limit in enumerate(limits))
+        return list(zip(*sides, strict=True))
 
     def __call__(self, task: tuple[list[str], list[int]]) -> bytes:
         """A task's examples as integers, for another process or machine: the count of sides, their lengths, the ids."""
-        random = np.random.default_rng(task[1])
-        sides = [side for document in task[0] for example in self.examples(document, random) for side in example]
+        sides = list(chain.from_iterable(self.examples(task[0], np.random.default_rng(task[1]))))
         return np.concatenate([[len(sides), *map(len, sides)], *sides], dtype=np.int32).tobytes()
 
 
@@ -70,6 +66,13 @@ class _Group(NamedTuple):
     number: int
     start: float  # shares of the epoch
     end: float
+
+
+def workers_for(corpus: Corpus, asked: int | None) -> int:
+    """None for a small corpus, which is processed sooner than a worker starts."""
+    if corpus.bytes <= 10 * TASK_CHARACTERS:
+        return 0
+    return default_workers() if asked is None else asked
 
 
 def _hash(document: str) -> int:
@@ -90,17 +93,17 @@ class CorpusFeed:
         objective: Objective,
         batch_size: int,
         seed: int,
-        workers: int,
+        workers: int | None,
         cluster: Cluster | None = None,
     ) -> None:
         self._cluster = cluster
         self._corpus, self._objective = corpus, objective
-        self._batch_size, self._seed, self._workers = batch_size, seed, workers
+        self._batch_size, self._seed, self._workers = batch_size, seed, workers_for(corpus, workers)
         self.held: set[int] = set()
         self.validation: list[Example] = []
         self.figures = self._hold_out()
         self.lengths = lengths_of(self.validation)
-        self.longest = objective.encoder.max_source_length, objective.encoder.max_target_length
+        self.longest = objective.encoder.limits
 
     def _hold_out(self) -> dict[str, Any]:
         """Take validation documents from the first window. Training passes over them, and over their copies."""
@@ -109,10 +112,10 @@ class CorpusFeed:
         random = np.random.default_rng(self._seed)
         whole: list[Example] = []
         for index in random.permutation(len(documents)):
-            if examples := self._objective.examples(documents[index], random)[: _HELD_EXAMPLES // 10]:
+            if examples := self._objective.examples([documents[index]], random)[: _HELD_EXAMPLES // 10]:
                 self.held.add(_hash(documents[index]))
                 self.validation += examples
-                whole += self._objective.examples(documents[index], random, cut=False)[: len(examples)]
+                whole += self._objective.examples([documents[index]], random, cut=False)[: len(examples)]
                 if len(self.held) >= _HELD_SHARE * len(documents) or len(self.validation) >= _HELD_EXAMPLES:
                     break
         if not self.validation:
@@ -121,7 +124,7 @@ class CorpusFeed:
                 "three sentences or more; if each line is one sentence, give --documents paragraphs."
             )
         encoder, figures = self._objective.encoder, {}
-        for index, limit in enumerate((encoder.max_source_length, encoder.max_target_length)):
+        for index, limit in enumerate(encoder.limits):
             unknown = sum(int((example[index] == encoder.tokenizer.unknown_id).sum()) for example in whole)
             figures[SIDES[index]] = length_figures(lengths_of(whole)[:, index], limit, unknown)
         return figures
@@ -144,10 +147,8 @@ class CorpusFeed:
 
     def _examples(self, epoch: int, place: Place, first_group: int, skip: int) -> Iterator[tuple[Example, Any, float]]:
         groups: deque[_Group] = deque()
-        # A worker takes longer to start than a small corpus takes to process.
-        workers = self._workers if self._corpus.bytes > 10 * TASK_CHARACTERS else 0
         work, tasks = (
-            partial(parallel_map, self._objective, workers=workers),
+            partial(parallel_map, self._objective, workers=self._workers),
             self._work(epoch, place, first_group, groups),
         )
         results = self._cluster.share(work, tasks) if self._cluster else work(tasks)

@@ -5,7 +5,9 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 import xxhash
@@ -14,13 +16,14 @@ from filelock import FileLock
 from t5_finetune.console import say
 from t5_finetune.feed.layout import Example
 from t5_finetune.files import cache_folder, checksum, replacing_folder
+from t5_finetune.settings import Lengths
 from t5_finetune.text.pairs import PairFile
 from t5_finetune.text.tokenizer import Tokenizer
 from t5_finetune.workers import default_workers, parallel_map
 
 _CACHE_VERSION = 1  # rises whenever a file could read or tokenize differently
 _PARALLEL_BYTES = 20_000_000
-_CHUNK_CHARACTERS = 500_000
+_CHUNK_CHARACTERS = 100_000
 # For each pair: tokens kept, tokens before cutting, and unknown tokens, on each side; and hashes of its text.
 _FACTS = np.dtype([("kept", "i4", 2), ("whole", "i4", 2), ("unknown", "i4", 2), ("source", "u8"), ("pair", "u8")])
 
@@ -32,6 +35,14 @@ class Encoder:
     max_source_length: int
     max_target_length: int
 
+    @classmethod
+    def of(cls, tokenizer: Tokenizer, settings: Lengths) -> Self:
+        return cls(tokenizer, settings.prefix, settings.max_source_length, settings.max_target_length)
+
+    @property
+    def limits(self) -> tuple[int, int]:
+        return self.max_source_length, self.max_target_length
+
     @property
     def dtype(self) -> type:
         return np.uint16 if self.tokenizer.vocab_size < 2**16 else np.uint32
@@ -39,18 +50,18 @@ class Encoder:
 
 def _encode(encoder: Encoder, pairs: list[tuple[str, str]]) -> tuple[bytes, bytes]:
     tokenizer = encoder.tokenizer
-    special, unknown = len(tokenizer.wrap([])), tokenizer.unknown_id
-    ids: list[int] = []
-    facts = []
-    for source, target in pairs:
-        a, b = tokenizer.ids(encoder.prefix + source), tokenizer.ids(target)
-        kept = tokenizer.wrap(a, encoder.max_source_length), tokenizer.wrap(b, encoder.max_target_length)
-        ids += kept[0]
-        ids += kept[1]
-        source_hash = xxhash.xxh3_64_intdigest(source.encode())
-        sizes = (len(kept[0]), len(kept[1])), (len(a) + special, len(b) + special), (a.count(unknown), b.count(unknown))
-        facts.append((*sizes, source_hash, xxhash.xxh3_64_intdigest(target.encode(), source_hash)))
-    return np.array(ids, encoder.dtype).tobytes(), np.array(facts, _FACTS).tobytes()
+    facts, kept = np.zeros(len(pairs), _FACTS), []
+    sides = [encoder.prefix + source for source, _ in pairs], [target for _, target in pairs]
+    for side, (texts, limit) in enumerate(zip(sides, encoder.limits, strict=True)):
+        whole = tokenizer.ids_of_all(texts)
+        kept.append(tokenizer.wrap_all(whole, limit))
+        facts["kept"][:, side], facts["whole"][:, side] = [*map(len, kept[side])], [*map(len, whole)]
+        rows = np.repeat(np.arange(len(pairs)), facts["whole"][:, side])
+        facts["unknown"][:, side] = np.bincount(rows[np.concatenate(whole) == tokenizer.unknown_id], None, len(pairs))
+    facts["whole"] += len(tokenizer.wrap([]))
+    facts["source"] = hashes = [xxhash.xxh3_64_intdigest(source.encode()) for source, _ in pairs]
+    facts["pair"] = [xxhash.xxh3_64_intdigest(text.encode(), own) for text, own in zip(sides[1], hashes, strict=True)]
+    return np.concatenate([*chain(*zip(*kept, strict=True))]).astype(encoder.dtype).tobytes(), facts.tobytes()
 
 
 def _chunks(file: PairFile) -> Iterator[list[tuple[str, str]]]:
@@ -61,7 +72,8 @@ def _chunks(file: PairFile) -> Iterator[list[tuple[str, str]]]:
         if size > _CHUNK_CHARACTERS:
             yield chunk
             chunk, size = [], 0
-    yield chunk
+    if chunk:
+        yield chunk
 
 
 def _write(file: PairFile, encoder: Encoder, workers: int | None, folder: Path) -> None:

@@ -1,9 +1,9 @@
 """T5-PEGASUS's pretraining pairs: the quarter of a passage that has most in common with the rest is its summary."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import chain
+from itertools import accumulate, chain, pairwise
 
+import numpy as np
 import regex
 from rapidfuzz.distance import LCSseq
 
@@ -51,10 +51,24 @@ def _chunks(pieces: Iterator[str], characters: int) -> Iterator[list[str]]:
 
 
 def _as_characters(pieces: list[list[str]]) -> list[str]:
-    """One character for each distinct word, without those that only one piece has: they can match nothing."""
-    shared = [word for word, count in Counter(chain.from_iterable(map(set, pieces))).items() if count > 1]
-    codes = {word: chr(number) for number, word in enumerate(shared)}
-    return ["".join([codes.get(word, "") for word in piece]) for piece in pieces]
+    """One character for each distinct word."""
+    codes = {word: chr(number) for number, word in enumerate(set().union(*pieces))}
+    return ["".join(map(codes.__getitem__, piece)) for piece in pieces]
+
+
+def _renumbered(pieces: list[str]) -> list[str]:
+    """With the same common subsequences, but faster to compare.
+
+    Characters that stand only once are left out. The others are numbered from 1: rapidfuzz has a table for the
+    first 256, and hashes the rest.
+    """
+    codes = np.frombuffer("".join(pieces).encode("utf-32-le", "surrogatepass"), "<u4").astype(np.intp)
+    places = np.empty(codes.max(initial=0) + 1, np.int32)
+    places[codes] = np.arange(len(codes), dtype=np.int32)
+    last = places[codes]  # where each character stands for the last time
+    repeated = np.bincount(last) > 1
+    text = (repeated.cumsum() * repeated).astype("<u4").take(last).tobytes().decode("utf-32-le")
+    return [text[start:end].replace("\0", "") for start, end in pairwise(accumulate(map(len, pieces), initial=0))]
 
 
 def select(pieces: Sequence[str], compared: list[str]) -> set[int]:
@@ -63,7 +77,7 @@ def select(pieces: Sequence[str], compared: list[str]) -> set[int]:
     Moving a piece adds at most what it has in common with all the other pieces, which is its score in the first
     round. Later rounds try pieces in the order of that bound, and stop when none can win.
     """
-    join, common = "".join, LCSseq.similarity
+    join, common, compared = "".join, LCSseq.similarity, _renumbered(compared)
     bounds = [common(join(compared[:i] + compared[i + 1 :]), piece) for i, piece in enumerate(compared)]
     first, *candidates = sorted(range(len(pieces)), key=lambda i: -bounds[i])
     source, target = list(compared), [""] * len(pieces)

@@ -39,6 +39,10 @@ class Tokenizer(ABC):
     def ids(self, text: str) -> list[int]:
         """Without special tokens."""
 
+    def ids_of_all(self, texts: Sequence[str]) -> list[np.ndarray]:
+        """`ids` of each text. A tokenizer may be faster so, given some thousands of characters."""
+        return [np.array(self.ids(text), np.int32) for text in texts]
+
     @abstractmethod
     def text(self, ids: Sequence[int]) -> str:
         """Without special tokens, and with UNKNOWN for each unknown one."""
@@ -52,9 +56,16 @@ class Tokenizer(ABC):
         numbers = np.arange(model_vocab_size)
         return (numbers >= self.vocab_size) | np.isin(numbers, self.unwritten_ids)
 
+    def _room(self, max_length: int | None) -> int | None:
+        return max_length and max_length - len(self.opening) - 1
+
     def wrap(self, ids: list[int], max_length: int | None = None) -> list[int]:
         """Add the special tokens. A text that is cut keeps its end token."""
-        return [*self.opening, *ids[: max_length and max_length - len(self.opening) - 1], self.end_id]
+        return [*self.opening, *ids[: self._room(max_length)], self.end_id]
+
+    def wrap_all(self, texts: Iterable[np.ndarray], max_length: int | None = None) -> list[np.ndarray]:
+        opening, end = np.split(np.array(self.wrap([]), np.int32), [-1])
+        return [np.concatenate([opening, ids[: self._room(max_length)], end]) for ids in texts]
 
     def encode(self, text: str, max_length: int | None = None) -> list[int]:
         return self.wrap(self.ids(text), max_length)

@@ -3,14 +3,17 @@
 import re
 import unicodedata
 from collections.abc import Sequence
+from functools import cached_property, lru_cache
 from itertools import repeat
 
+import numpy as np
 import regex
 import rjieba
 from tokenizers.models import WordPiece as Splitter
 
 from t5_finetune.errors import UserError
 from t5_finetune.text.tokenizer import UNKNOWN, Tokenizer
+from t5_finetune.text.word_table import WordTable
 
 # BERT's ranges, which leave out the newest ideographs.
 _IDEOGRAPHS = "\u4e00-\u9fff\u3400-\u4dbf\U00020000-\U0002a6df\U0002a700-\U0002ceaf\uf900-\ufaff\U0002f800-\U0002fa1f"
@@ -27,6 +30,10 @@ _CACHED_WORDS = 200_000
 def normalize(text: str) -> str:
     text = text.lower()
     return _MARKS.sub("", unicodedata.normalize("NFD", text)) if _UNUSUAL.search(text) else text
+
+
+def _words(text: str) -> list[str]:
+    return rjieba.cut(normalize(text), False)
 
 
 class WordPiece(Tokenizer):
@@ -49,29 +56,34 @@ class WordPiece(Tokenizer):
         self.sentinel_ids = sorted(number for number in self.special_ids if "unused" in self.tokens[number])
         self.unwritten_ids = sorted(self.special_ids - {self.end_id, self.unknown_id})
         self._splitter = Splitter(self.vocab, unk_token="[UNK]", max_input_chars_per_word=200)
-        self._words: dict[str, tuple[int, ...]] = {}
+        self._spell = lru_cache(_CACHED_WORDS)(self._spelling)
 
-    def _learn(self, word: str) -> tuple[int, ...]:
-        ids: tuple[int, ...]
+    def _spelling(self, word: str) -> tuple[int, ...]:
         if word in self.vocab:
-            ids = (self.vocab[word],)
-        elif _ALL_IDEOGRAPHS.fullmatch(word):
-            ids = tuple(map(self.vocab.get, word, repeat(self.unknown_id)))
-        else:
-            parts = [word] if word.isascii() and word.isalnum() else _PARTS.findall(_DROPPED.sub("", word))
-            ids = tuple([piece.id for part in parts for piece in self._splitter.tokenize(part)])
-        self._words[word] = ids
-        return ids
+            return (self.vocab[word],)
+        if _ALL_IDEOGRAPHS.fullmatch(word):
+            return tuple(map(self.vocab.get, word, repeat(self.unknown_id)))
+        parts = [word] if word.isascii() and word.isalnum() else _PARTS.findall(_DROPPED.sub("", word))
+        return tuple([piece.id for part in parts for piece in self._splitter.tokenize(part)])
 
     def ids(self, text: str) -> list[int]:
-        if len(self._words) > _CACHED_WORDS:
-            self._words = {}
         ids: list[int] = []
-        known = self._words.get
-        for word in rjieba.cut(normalize(text), False):
-            own = known(word)
-            ids += self._learn(word) if own is None else own
+        listed = self.vocab.get
+        for word in _words(text):
+            if (own := listed(word)) is None:
+                ids += self._spell(word)
+            else:
+                ids.append(own)
         return ids
+
+    @cached_property
+    def _table(self) -> WordTable:
+        ideographs = "".join(_ALL_IDEOGRAPHS.findall("".join(map(chr, range(2**16)))))
+        alone = dict(zip(ideographs, map(self.vocab.get, ideographs, repeat(self.unknown_id)), strict=True))
+        return WordTable(self.vocab, alone, self._spell)
+
+    def ids_of_all(self, texts: Sequence[str]) -> list[np.ndarray]:
+        return self._table.ids(_words(text.replace("\0", " ")) for text in texts)
 
     def text(self, ids: Sequence[int]) -> str:
         """Spaces are not recorded, so they go where Latin-script text usually has them."""
