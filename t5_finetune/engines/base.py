@@ -75,8 +75,11 @@ class Engine(ABC):
         """Where the optimizer's state for one of the weights, which have these `sizes`, is made."""
 
     @abstractmethod
-    def trace_once(self, function: Callable) -> Callable:
-        """Make repeated calls inside one program share a trace, which shortens start-up."""
+    def trace_once(self, function: Callable, layer: bool = False) -> Callable:
+        """Make repeated calls inside one program share a trace, which shortens start-up.
+
+        Only a `layer` can be differentiated. It returns one tensor, and all its calls have the same shapes.
+        """
 
     @abstractmethod
     def pullback(self, function: Callable, arguments: list[Tensor], upstream: Tensor) -> Sequence[Tensor]:

@@ -66,7 +66,7 @@ class JaxEngine(Engine):
     def state_scope(self, weight: str, sizes: Mapping[str, int], memory: Memory) -> AbstractContextManager:
         return self.scope()
 
-    def trace_once(self, function: Callable) -> Callable:
+    def trace_once(self, function: Callable, layer: bool = False) -> Callable:
         return jax.jit(function)
 
     def pullback(self, function: Callable, arguments: list[Tensor], upstream: Tensor) -> Sequence[Tensor]:

@@ -10,6 +10,7 @@ from typing import Any
 from t5_finetune.engines.base import Engine, Rule, Stepper, Tensor, Totals, Tree, Variables
 from t5_finetune.engines.cluster import Cluster, described
 from t5_finetune.engines.hardware import choose_gpus, cpu_features, wants_gpus
+from t5_finetune.engines.tensorflow_layers import pullback, traced_once
 from t5_finetune.engines.tensorflow_runtime import configure, graph, read, tf
 from t5_finetune.engines.tensorflow_step import DividedStepper, MirroredStepper
 from t5_finetune.errors import UserError
@@ -65,13 +66,11 @@ class TensorFlowEngine(Engine):
         home = self.homes(sizes, memory).get(weight)
         return tf.device(home) if home else self.scope()
 
-    def trace_once(self, function: Callable) -> Callable:
-        # Differentiating a nested tf.function turns its inputs into XLA constants, and so recompiles every step.
-        return function
+    def trace_once(self, function: Callable, layer: bool = False) -> Callable:
+        return traced_once(function) if layer else graph(function)
 
     def pullback(self, function: Callable, arguments: list[Tensor], upstream: Tensor) -> Sequence[Tensor]:
-        own = [tf.identity(argument) for argument in arguments]  # of the loop's graph, where they may be captured
-        return read(tf.gradients(function(own), own, upstream, stop_gradients=own))
+        return pullback(function, arguments, upstream)
 
     def copies(self, variables: Variables) -> list[dict[str, Any]]:
         """Each replica's own copies of mirrored Keras variables."""

@@ -3,6 +3,7 @@
 import base64
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -48,7 +49,7 @@ class T5Model(keras.Model):
         dtype = "bfloat16" if settings.precision == "bfloat16" else "float32"
         self.predictor = Predictor(engine, T5(self.config, dtype, wrap=engine.trace_once), self.named_weights)
         if trainable:
-            self.compile(OPTIMIZERS[settings.optimizer](Recipe.of(settings), self.config))
+            self.compile(OPTIMIZERS[settings.optimizer](Recipe.of(settings), self.config, engine.trace_once))
 
     @property
     def named_weights(self) -> dict[str, Any]:
@@ -67,7 +68,8 @@ class T5Model(keras.Model):
             if getattr(self, "optimizer", None) is None:
                 raise UserError("load_model gives a model for prediction. To train it, open it with build_model.")
             remat, float8 = self.engine.pullback if self.settings.remat else None, self.settings.precision == "float8"
-            model = T5(self.config, self.compute_dtype, self.settings.dropout, float8, self.engine.trace_once, remat)
+            wrap = partial(self.engine.trace_once, layer=True)
+            model = T5(self.config, self.compute_dtype, self.settings.dropout, float8, wrap, remat)
             self._trainer = Trainer(self.engine, model, self.named_weights, self.optimizer, Memory.of(self.settings))
         return self._trainer
 

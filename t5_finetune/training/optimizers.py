@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import cache, partial
 from typing import Any
 
 import keras
@@ -35,9 +36,10 @@ def schedule_factor(recipe: Recipe, step: int, total: int | None) -> float:
 class Optimizer(keras.optimizers.Optimizer):
     """A Keras optimizer to callbacks, and a pure function of named tensors to the engines."""
 
-    def __init__(self, recipe: Recipe, config: ModelConfig) -> None:
+    def __init__(self, recipe: Recipe, config: ModelConfig, wrap: Callable = lambda function: function) -> None:
+        """`wrap` makes weights of one role share a trace."""
         super().__init__(learning_rate=recipe.learning_rate, name=recipe.optimizer.replace("-", "_"))
-        self.recipe, self.architecture = recipe, config
+        self.recipe, self.architecture, self._wrap = recipe, config, wrap
         self._slots: list[Any] = []
 
     def allocate(self, scope: Callable[[str], AbstractContextManager]) -> None:
@@ -64,11 +66,25 @@ class Optimizer(keras.optimizers.Optimizer):
     def slots(self, name: str, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
         raise NotImplementedError
 
+    def shares(self, step: Tensor) -> list[Tensor]:
+        """What `direction` needs to know of the update's number."""
+        raise NotImplementedError
+
     def direction(
-        self, name: str, weight: Tensor, gradient: Tensor, slots: Tensors, step: Tensor
+        self, name: str, weight: Tensor, gradient: Tensor, slots: Tensors, shares: list[Tensor]
     ) -> tuple[Tensor, Tensors]:
         """What to subtract from the weight at a rate of 1, and the new slots."""
         raise NotImplementedError
+
+    def _updated(
+        self, name: str, weight: Tensor, gradient: Tensor, slots: Tensors, *shared: Tensor
+    ) -> tuple[Tensor, Tensors]:
+        scale, shares, rate, finite = shared
+        direction, new = self.direction(name, weight, gradient * scale, slots, shares)
+        if self.recipe.weight_decay and role(name) not in _UNDECAYED:
+            direction = direction + self.recipe.weight_decay * weight
+        kept = {slot: ops.where(finite, new[slot], old) for slot, old in slots.items()}
+        return ops.where(finite, weight - rate * direction, weight), kept
 
     def update(
         self, weights: Tensors, state: Tensors, gradients: Tensors, totals: Tensor, squared_norm: Tensor, factor: Tensor
@@ -85,16 +101,14 @@ class Optimizer(keras.optimizers.Optimizer):
             scale = scale * ops.minimum(1.0, self.recipe.clip_norm / (norm + 1e-6))
         finite = ops.logical_and(ops.isfinite(norm + totals[0]), totals[1] > 0)
         rate = state["learning_rate"] * factor
-        step = ops.cast(state["iterations"], "float32") + 1
+        shares = self.shares(ops.cast(state["iterations"], "float32") + 1)
         new_weights = {}
         new_state = state | {"iterations": state["iterations"] + ops.cast(finite, state["iterations"].dtype)}
+        updated = cache(lambda role: self._wrap(partial(self._updated, role)))
         for name, weight in weights.items():
             slots = {slot: state[f"{name}.{slot}"] for slot in self.slots(name, tuple(weight.shape))}
-            direction, new_slots = self.direction(name, weight, gradients[name] * scale, slots, step)
-            if self.recipe.weight_decay and role(name) not in _UNDECAYED:
-                direction = direction + self.recipe.weight_decay * weight
-            new_weights[name] = ops.where(finite, weight - rate * direction, weight)
-            new_state |= {f"{name}.{slot}": ops.where(finite, new_slots[slot], old) for slot, old in slots.items()}
+            new_weights[name], slots = updated(role(name))(weight, gradients[name], slots, scale, shares, rate, finite)
+            new_state |= {f"{name}.{slot}": value for slot, value in slots.items()}
         return new_weights, new_state, ops.concatenate([totals, ops.stack([norm, rate])])
 
 
@@ -104,6 +118,10 @@ class AdamW(Optimizer):
     def slots(self, name: str, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
         return {"mean": shape, "square": shape}
 
+    def shares(self, step: Tensor) -> list[Tensor]:
+        # expm1 keeps the digits that 1 - 0.999**step loses in float32.
+        return [-ops.expm1(step * math.log(beta)) for beta in (0.9, 0.999)]
+
     def squared(self, name: str, gradient: Tensor) -> Tensor:
         return gradient * gradient
 
@@ -112,12 +130,11 @@ class AdamW(Optimizer):
         return square
 
     def direction(
-        self, name: str, weight: Tensor, gradient: Tensor, slots: Tensors, step: Tensor
+        self, name: str, weight: Tensor, gradient: Tensor, slots: Tensors, shares: list[Tensor]
     ) -> tuple[Tensor, Tensors]:
         mean = 0.9 * slots["mean"] + 0.1 * gradient
         square = 0.999 * slots["square"] + 0.001 * self.squared(name, gradient)
-        # expm1 keeps the digits that 1 - 0.999**step loses in float32.
-        mean_share, square_share = (-ops.expm1(step * math.log(beta)) for beta in (0.9, 0.999))
+        mean_share, square_share = shares
         direction = mean * (1 / mean_share) / self.spread(ops.sqrt(square * (1 / square_share)) + 1e-8, weight.shape)
         return direction, {"mean": mean, "square": square}
 
@@ -151,10 +168,13 @@ class Adafactor(Optimizer):
     def slots(self, name: str, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
         return {"rows": (shape[0], 1), "columns": (1, shape[1])} if len(shape) == 2 else {"square": shape}
 
+    def shares(self, step: Tensor) -> list[Tensor]:
+        return [ops.power(step, -0.8)]
+
     def direction(
-        self, name: str, weight: Tensor, gradient: Tensor, slots: Tensors, step: Tensor
+        self, name: str, weight: Tensor, gradient: Tensor, slots: Tensors, shares: list[Tensor]
     ) -> tuple[Tensor, Tensors]:
-        share, squares = ops.power(step, -0.8), gradient * gradient + 1e-30
+        (share,), squares = shares, gradient * gradient + 1e-30
         means = {"square": squares}
         if "rows" in slots:
             means = {
