@@ -37,7 +37,7 @@ def main() -> None:
     for accumulate in flags.accumulate:
         count = -(-flags.batch_size // accumulate // len(engine.devices))
         source, target = flags.lengths
-        batch = lay_out([], [], Shape(count, source, target, count * source, count * target), config)
+        batch = lay_out([], [], Shape(count, source, target, count * source, count * target, count), config)
         programs = [
             stepper.gradient_program.lower(*stepper.gradient_arguments([batch] * len(engine.devices))),
             stepper.update_program.lower(*stepper.update_arguments()),

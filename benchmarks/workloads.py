@@ -31,6 +31,7 @@ WORKLOADS = {
     "batch-4": Workload("small", 50_000, 4, "csl"),
     "news-256": Workload("small", 50_000, 256, "news"),
     "long": Workload("small", 50_000, 4, "long"),
+    "uneven": Workload("small", 50_000, 16, "uneven"),
 }
 ON_GPU = ["finetune", "finetune-128", "multilingual", "pretrain"]
 # Mean, deviation and limit of the source's and the target's tokens.
@@ -51,6 +52,10 @@ def lengths(workload: Workload, data: Path | None) -> np.ndarray:
         windows = Corpus([str(data / "zhwiki/corpus.jsonl")], CorpusReading()).windows(10**7)
         pairs = [pair for window in windows for text in window.documents for pair in pseudo_summaries(text)]
         examples = DataGenerator(pairs, load_tokenizer(data / "tokenizers/t5_pegasus_vocab.txt"), 384, 128)
+    elif workload.lengths == "uneven":  # mostly short, with a long tail up to the default limits
+        return (
+            np.random.default_rng(0).lognormal(np.log([110, 14]), [0.7, 0.3], (2000, 2)).clip(3, [512, 128]).astype(int)
+        )
     else:
         random = np.random.default_rng(0)
         sides = [random.normal(mean, spread, 2000).clip(3, limit) for mean, spread, limit in _DRAWN[workload.lengths]]

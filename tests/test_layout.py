@@ -33,6 +33,16 @@ def test_every_example_is_laid_out_once_and_whole(examples, replicas, accumulate
                 real = side["cell"] >= 0
                 assert side["token"][side["cell"][real]].tolist() == list(range(real.sum()))
                 assert side["mask"].sum() == real.sum()
+            packed = batch["source"]["packed"]
+            assert packed["token"][packed["cell"][packed["cell"] >= 0]].tolist() == list(
+                range((packed["token"] >= 0).sum())
+            )
+            for own, number in enumerate(chosen):
+                rows, places = np.nonzero(packed["example"] == own)
+                assert len(set(rows)) == 1
+                assert (places - places[0]).tolist() == packed["position"][rows, places].tolist()
+                tokens = packed["token"].reshape(shape.packed_rows, -1)[rows, places]
+                assert batch["source"]["ids"][tokens].tolist() == examples[number][0].tolist()
             assert (batch["labels"] >= 0).sum() == sum(len(examples[number][1]) for number in chosen)
             seen += chosen
     assert sorted(seen) == list(range(len(examples)))
@@ -53,6 +63,13 @@ def test_planned_shapes_are_few_and_mostly_real_tokens_balanced_over_replicas():
     assert len(planner.shapes) <= 4 and len(passes) <= 105
     assert lengths[:, 0].sum() > 0.9 * sum(2 * shape.source_tokens for _, shape, _ in passes)
     assert np.median([update[a].sum() / update[b].sum() for update, _, (a, b) in passes]) < 1.02
+
+
+def test_a_long_tail_of_lengths_does_not_give_each_source_a_long_row():
+    lengths = np.random.default_rng(0).lognormal([4.7, 2.6], [0.7, 0.3], (3200, 2)).clip(3, [512, 32]).astype(int)
+    planner = Planner(lengths, 32, 1)
+    assert planner.shapes[0].packed_rows <= 14
+    assert sum(len(planner.passes(update)) for update in lengths.reshape(-1, 32, 2)) <= 105
 
 
 def test_held_out_sources_never_stand_in_training(tmp_path, pieces):

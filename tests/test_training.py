@@ -1,11 +1,14 @@
 """The update is the same however it is laid out, divided or accumulated."""
 
+import re
+
 import numpy as np
 import pytest
 from support import placed, random_examples, small_checkpoint
 
 from t5_finetune import UserError
-from t5_finetune.feed.layout import lengths_of, padded
+from t5_finetune.feed.layout import Shape, lay_out, lengths_of, padded
+from t5_finetune.feed.planner import Planner
 from t5_finetune.feed.updates import Update
 from t5_finetune.settings import Recipe
 
@@ -66,6 +69,33 @@ def test_the_division_of_work_changes_nothing_even_with_dropout(plain, settings)
 def test_updates_larger_and_longer_than_planned_change_nothing(plain):
     model, metrics, _ = train(sample=[(np.ones(3), np.ones(2))])
     assert_same(model, metrics, plain)
+
+
+def test_sources_that_share_a_row_train_as_they_do_alone(monkeypatch):
+    examples = [*random_examples(7, seed=1), (np.arange(2, 49), np.ones(2, int))]
+    assert Planner(lengths_of(examples), 8, 1).shapes[0].packed_rows < 8
+    model, metrics, _ = train([examples], sample=examples)
+    for module in ("layout", "planner"):
+        monkeypatch.setattr(f"t5_finetune.feed.{module}.pack", lambda sizes, length: length * np.arange(len(sizes)))
+    alone, expected, _ = train([examples], sample=examples)
+    assert_same(model, metrics, (alone.checkpoint().tensors, expected))
+
+
+def test_tensorflow_compiles_one_program_for_all_batches_with_no_product_made_twice():
+    model = placed(CHECKPOINT, train=True)
+    if model.engine.name != "TensorFlow":
+        pytest.skip("JAX shares a layer's trace by itself")
+    stepper, (shape,) = model.make_trainer().stepper, Planner(lengths_of(EXAMPLES), 2, 1).shapes
+    first, second = (
+        stepper.gradient_program.experimental_get_compiler_ir(
+            *stepper.gradient_arguments(lay_out(EXAMPLES, [number], shape, CHECKPOINT.config))
+        )("hlo")
+        for number in (0, 1)
+    )
+    assert first.partition("ENTRY")[2].count("\n") > 100
+    assert re.sub(r"\.\d+", "", first) == re.sub(r"\.\d+", "", second)
+    # Each product has two more for its gradients: 6 in an encoder layer, 11 in a decoder layer, and the logits.
+    assert first.count(" dot(") == 3 * (6 + 2 * 11 + 1) + 2 * 3  # and each position bias has one more
 
 
 def test_the_loss_in_chunks_changes_nothing(plain, monkeypatch):
@@ -184,12 +214,11 @@ def test_a_first_loss_far_above_guessing_is_reported(capsys):
 def test_dropout_has_its_rate_and_independent_masks():
     from keras import ops
 
-    from t5_finetune.feed.layout import Shape, lay_out
     from t5_finetune.model.dropout import dropout, fold
 
     def mask(chosen=0, site=0, seed=0, step=0):
         same_examples = [(np.ones(512, int), np.ones(1, int))] * 2
-        keys = lay_out(same_examples, [chosen], Shape(1, 512, 1, 512, 1), CHECKPOINT.config, seed, step)["source"][
+        keys = lay_out(same_examples, [chosen], Shape(1, 512, 1, 512, 1, 1), CHECKPOINT.config, seed, step)["source"][
             "keys"
         ]
         keys = fold(ops.convert_to_tensor(keys), site)

@@ -8,8 +8,12 @@ Each side of a batch holds its real tokens end to end, and the two index arrays 
     token  [0, 1, 2, 3, 4, -1]      each grid cell's token
     mask   [[1, 1, 1], [1, 1, 0]]
     keys   one word a token, from which its dropout masks are hashed
+
+The encoder's attention is quadratic in the grid's length, so it has a grid of its own, `packed`, where short sources
+share a row. Beside `cell` and `token`, it has each cell's `example` (-1 for padding) and `position` within it.
 """
 
+from bisect import bisect_left, insort
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -30,6 +34,7 @@ class Shape(NamedTuple):
     target_length: int
     source_tokens: int
     target_tokens: int
+    packed_rows: int
 
 
 def without_start(examples: Sequence[Example], config: ModelConfig) -> list[Example]:
@@ -60,18 +65,48 @@ def _hash(words: np.ndarray) -> np.ndarray:
     return words ^ (words >> np.uint64(31))
 
 
-def _side(sequences: list[np.ndarray], seeds: np.ndarray, rows: int, length: int, tokens: int) -> Batch:
-    lengths = np.zeros(rows, np.int64)
-    lengths[: len(sequences)] = [len(sequence) for sequence in sequences]
-    mask = np.arange(length) < lengths[:, None]
-    cells = np.flatnonzero(mask)
-    real = len(cells)
-    ids, cell, keys = np.zeros(tokens, np.int32), np.full(tokens, -1, np.int32), np.zeros(tokens, np.uint32)
-    token = np.full(rows * length, -1, np.int32)
-    if real:
-        ids[:real], cell[:real], token[cells] = np.concatenate(sequences), cells, np.arange(real)
-        keys[:real] = _hash(seeds[cells // length] + (cells % length).astype(np.uint64)) >> np.uint64(32)
-    return {"ids": ids, "cell": cell, "token": token, "mask": mask, "keys": keys}
+def pack(lengths: np.ndarray, length: int) -> np.ndarray:
+    """Each sequence's first cell in a grid of few rows: longest first, each into the fullest row that has room."""
+    starts = np.zeros(len(lengths), np.int64)
+    rows: list[tuple[int, int]] = []  # the room left, and the row's number
+    for index, size in sorted(enumerate(lengths.tolist()), key=lambda item: -item[1]):
+        place = bisect_left(rows, (size, 0))
+        room, row = rows.pop(place) if place < len(rows) else (length, len(rows))
+        starts[index] = (row + 1) * length - room
+        insort(rows, (room - size, row))
+    return starts
+
+
+def _filled(size: int, places: Any, values: Any, rest: int, dtype: type = np.int32) -> np.ndarray:
+    array: np.ndarray = np.full(size, rest, dtype)
+    array[places] = values
+    return array
+
+
+def _side(
+    sequences: list[np.ndarray], seeds: np.ndarray, rows: int, length: int, tokens: int, packed_rows: int = 0
+) -> Batch:
+    lengths = np.array([len(sequence) for sequence in sequences], np.int64)
+    example = np.repeat(np.arange(len(lengths)), lengths)
+    real = np.arange(len(example))
+    position = real - (np.cumsum(lengths) - lengths)[example]
+
+    def grid(cells: np.ndarray, rows: int) -> Batch:
+        return {"cell": _filled(tokens, real, cells, -1), "token": _filled(rows * length, cells, real, -1)}
+
+    side = grid(example * length + position, rows)
+    side["mask"] = side["token"].reshape(rows, length) >= 0
+    side["ids"] = _filled(tokens, real, np.concatenate(sequences or [real]), 0)
+    side["keys"] = _filled(
+        tokens, real, _hash(seeds[example] + position.astype(np.uint64)) >> np.uint64(32), 0, np.uint32
+    )
+    if packed_rows:
+        cells = pack(lengths, length)[example] + position
+        side["packed"] = grid(cells, packed_rows) | {
+            name: _filled(packed_rows * length, cells, values, -1).reshape(packed_rows, length)
+            for name, values in (("example", example), ("position", position))
+        }
+    return side
 
 
 def lay_out(
@@ -80,7 +115,14 @@ def lay_out(
     """One replica's pass over the `chosen` examples of an update, whose targets have no start token."""
     update = _hash(np.array([seed << 32 | step], np.uint64))
     seeds = _hash(update + np.arange(2, dtype=np.uint64)[:, None] + 2 * np.array(chosen, np.uint64))
-    source = _side([examples[i][0] for i in chosen], seeds[0], shape.rows, shape.source_length, shape.source_tokens)
+    source = _side(
+        [examples[i][0] for i in chosen],
+        seeds[0],
+        shape.rows,
+        shape.source_length,
+        shape.source_tokens,
+        shape.packed_rows,
+    )
     target = _side([examples[i][1] for i in chosen], seeds[1], shape.rows, shape.target_length, shape.target_tokens)
     check_ids(np.concatenate([source["ids"], target["ids"]]), config)
     labels = np.where(target["cell"] >= 0, target["ids"], -1).astype(np.int32)

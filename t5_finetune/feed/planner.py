@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from t5_finetune.feed.layout import Shape
+from t5_finetune.feed.layout import Shape, pack
 
 Pass = tuple[Shape, list[list[int]]]  # for each replica, the numbers of its examples
 _COVERED = 0.99  # of updates fit the largest shape
@@ -45,6 +45,14 @@ def _deal(lengths: np.ndarray, bins: int, shape: Shape) -> list[list[int]] | Non
     return chosen
 
 
+def _rows_needed(lengths: np.ndarray, bins: list[list[int]], shape: Shape) -> int:
+    """Of the encoder's packed grid, in the bin that needs most."""
+    return (
+        max(int(pack(lengths[chosen, 0], shape.source_length).max(initial=0)) for chosen in bins) // shape.source_length
+        + 1
+    )
+
+
 class Planner:
     def __init__(
         self,
@@ -60,25 +68,33 @@ class Planner:
         bins = replicas * accumulate
         rows = -(-batch_size // bins)
         source_length, target_length = (round_up(most, 4) for most in np.maximum(lengths.max(axis=0), longest))
-        full = Shape(rows, source_length, target_length, rows * source_length, rows * target_length)
+        full = Shape(rows, source_length, target_length, rows * source_length, rows * target_length, rows)
         random = np.random.default_rng(0)
         needs = []
         for _ in range(min(_SIMULATED_UPDATES, max(20, 50_000 // batch_size))):
             update = lengths[random.integers(len(lengths), size=batch_size)]
-            needs.append(np.max([update[chosen].sum(axis=0) for chosen in _deal(update, bins, full) or []], axis=0))
-        sources, targets = np.transpose(needs)
+            dealt = _deal(update, bins, full) or []
+            tokens = np.max([update[chosen].sum(axis=0) for chosen in dealt], axis=0)
+            needs.append([*tokens, _rows_needed(update, dealt, full)])
+        sources, targets, packed = np.transpose(needs)
         # Targets are the lesser cost, so all shapes share their room.
         target_tokens = max(target_length, round_up(np.quantile(targets, _COVERED)))
         levels = np.quantile(sources, np.linspace(0, _COVERED, shapes + 1)[1:])
         capacities = sorted({max(source_length, round_up(level)) for level in levels})
-        self.shapes = [full._replace(source_tokens=tokens, target_tokens=target_tokens) for tokens in capacities]
+        self.shapes = [
+            full._replace(
+                source_tokens=room, target_tokens=target_tokens, packed_rows=int(packed[sources <= room].max())
+            )
+            for room in capacities
+        ]
 
     def passes(self, lengths: np.ndarray) -> list[Pass]:
         self._make_room_for(lengths.max(axis=0))
         count = self.accumulate
         while True:
             for shape in self.shapes:
-                if bins := _deal(lengths, count * self.replicas, shape):
+                bins = _deal(lengths, count * self.replicas, shape)
+                if bins and _rows_needed(lengths, bins, shape) <= shape.packed_rows:
                     groups = [bins[start : start + self.replicas] for start in range(0, len(bins), self.replicas)]
                     return [(shape, group) for group in groups if any(group)]
             count += 1

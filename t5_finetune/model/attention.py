@@ -1,6 +1,6 @@
 """Attention, its position bias, and the move between flat tokens and the padded grid that it needs."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from t5_finetune.model.config import ModelConfig
 from t5_finetune.model.dropout import dropout
 
 Tensor = Any
-Side = Mapping[str, Tensor]  # the sources or the targets of a batch: see `feed.layout`
+Side = Mapping[str, Any]  # the sources or the targets of a batch: see `feed.layout`
 MASKED = -1e9
 
 
@@ -31,6 +31,17 @@ def padded_side(ids: Tensor) -> Side:
     positions = ops.arange(1, ids.shape[1] + 1, dtype="int32")
     lengths = ops.max(ops.where(ids != 0, positions, 0), axis=1, keepdims=True)
     return {"ids": ops.reshape(ops.cast(ids, "int32"), (-1,)), "mask": positions <= lengths}
+
+
+def packed_side(source: Side) -> tuple[Side, Tensor]:
+    """The source as the encoder's attention sees it, and which keys each query may see."""
+    if "packed" not in source:
+        return source, source["mask"][:, None, None, :]
+    packed = source["packed"]
+    example = packed["example"]
+    return {**packed, "keys": source["keys"], "mask": example >= 0}, example[:, None, :, None] == example[
+        :, None, None, :
+    ]
 
 
 def to_grid(flat: Tensor, side: Side, head_dim: int) -> Tensor:
@@ -71,20 +82,33 @@ def position_bias(table: Tensor, queries: int, keys: int, config: ModelConfig, b
     return ops.reshape(repeated[:, : queries * offsets], (config.heads, queries, offsets))[:, :, queries - 1 :]
 
 
+def dropped(rate: float, keys: Tensor, queries: Side, others: Side, weights: Tensor) -> Tensor:
+    """Attention's dropout. A mask follows from the query's key, the head, and the other token's position."""
+    keys = ops.reshape(ops.take(keys, ops.maximum(queries["token"], 0)), queries["mask"].shape)
+    _, heads, _, length = weights.shape
+    places = others["position"][:, None, None, :] if "position" in others else np.arange(length, dtype=np.int32)
+    return dropout(
+        weights, keys[:, None, :, None], places + np.arange(heads, dtype=np.int32)[:, None, None] * 2**16, rate
+    )
+
+
 def attend(
-    query: Tensor, key: Tensor, value: Tensor, bias: Tensor, mask: Tensor, keys: Tensor = None, rate: float = 0.0
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    bias: Tensor,
+    mask: Tensor,
+    drop: Callable[[Tensor], Tensor] | None = None,
 ) -> Tensor:
-    """T5's attention, which has no 1/sqrt(head_dim), on [batch, heads, length, head_dim]. `keys` seed dropout."""
+    """T5's attention, which has no 1/sqrt(head_dim), on [batch, heads, length, head_dim]."""
     scores = ops.cast(ops.einsum("bhqd,bhkd->bhqk", query, key), "float32")
     if bias is not None:
         scores = scores + bias
     scores = ops.where(mask, scores, MASKED)
     weights = ops.exp(scores - ops.stop_gradient(ops.max(scores, axis=-1, keepdims=True)))
     total = ops.sum(weights, axis=-1, keepdims=True)
-    if rate:
-        _, heads, _, length = scores.shape
-        features = np.arange(heads)[:, None, None] * 2**16 + np.arange(length)
-        weights = dropout(weights, keys[:, None, :, None], features, rate)
+    if drop:
+        weights = drop(weights)
     # Normalizing after the product divides head_dim numbers for each query instead of one for each key.
     mixed = ops.einsum("bhqk,bhkd->bhqd", ops.cast(weights, value.dtype), value)
     return ops.cast(ops.cast(mixed, "float32") / total, value.dtype)

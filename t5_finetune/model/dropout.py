@@ -35,7 +35,7 @@ def uniform(keys: Tensor, number: Tensor) -> Tensor:
     return ops.cast(ops.right_shift(_bits(keys, number), _word(8)), "float32") * 2.0**-24
 
 
-def dropout(values: Tensor, keys: Tensor, features: np.ndarray, rate: float) -> Tensor:
+def dropout(values: Tensor, keys: Tensor, features: Tensor, rate: float) -> Tensor:
     """`keys` (one a token) and `features` (their numbers within a token) broadcast to the shape of `values`."""
-    kept = _bits(keys, ops.convert_to_tensor(features.astype(np.uint32))) >= _word(int(rate * 2**32))
+    kept = _bits(keys, features) >= _word(int(rate * 2**32))
     return ops.where(kept, values * (1 / (1 - rate)), ops.zeros((), values.dtype))

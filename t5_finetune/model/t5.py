@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from keras import ops
 
-from t5_finetune.model.attention import Side, attend, position_bias, to_flat, to_grid
+from t5_finetune.model.attention import Side, attend, dropped, packed_side, position_bias, to_flat, to_grid
 from t5_finetune.model.config import ModelConfig
 from t5_finetune.model.dropout import dropout, fold
 from t5_finetune.model.float8 import float8_product
@@ -71,7 +71,7 @@ class T5:
     def _drop(self, values: Tensor, keys: Tensor, site: int) -> Tensor:
         if not self.dropout:
             return values
-        return dropout(values, fold(keys, site)[:, None], np.arange(values.shape[-1]), self.dropout)
+        return dropout(values, fold(keys, site)[:, None], np.arange(values.shape[-1], dtype=np.int32), self.dropout)
 
     def _activate(self, keys: Tensor, projected: Tensor) -> Tensor:
         activation = _ACTIVATIONS[self.config.activation]
@@ -116,19 +116,17 @@ class T5:
         (weights, keys), side = own, context["side"]
         rate = self.dropout * self.config.attention_dropout
 
-        def mix(site: int, grids: list[Tensor], bias: Tensor, mask: Tensor) -> Tensor:
-            grid_keys = None
-            if rate:
-                grid_keys = ops.reshape(ops.take(fold(keys, site), ops.maximum(side["token"], 0)), side["mask"].shape)
+        def mix(site: int, grids: list[Tensor], others: Side, bias: Tensor, mask: Tensor) -> Tensor:
             query, key, value = grids
-            return to_flat(attend(query, key, value, bias, mask, grid_keys, rate), side)
+            drop = partial(dropped, rate, fold(keys, site), side, others) if rate else None
+            return to_flat(attend(query, key, value, bias, mask, drop), side)
 
-        attention = {"self": lambda x: mix(4, self.grids(x, side, 3), context["bias"], context["mask"])}
+        attention = {"self": lambda x: mix(4, self.grids(x, side, 3), side, context["bias"], context["mask"])}
         if "encoded" in context:
             source = context["source"]
             memory = self.memory(weights, context["encoded"], source)
             attention["cross"] = lambda x: mix(
-                5, self.grids(x, side, 1) + memory, context.get("cross_bias"), source["mask"][:, None, None, :]
+                5, self.grids(x, side, 1) + memory, source, context.get("cross_bias"), source["mask"][:, None, None, :]
             )
         return self.layer(weights, hidden, attention, keys)
 
@@ -153,8 +151,8 @@ class T5:
     def encode(self, weights: Weights, embedded: Tensor, source: Side) -> Tensor:
         length = source["mask"].shape[1]
         bias = self.bias(weights, "encoder", length, length)
-        context = {"side": source, "bias": bias, "mask": source["mask"][:, None, None, :]}
-        return self._stack(weights, "encoder", embedded, context)
+        side, mask = packed_side(source)
+        return self._stack(weights, "encoder", embedded, {"side": side, "bias": bias, "mask": mask})
 
     def decode(self, weights: Weights, embedded: Tensor, target: Side, encoded: Tensor, source: Side) -> Tensor:
         length = target["mask"].shape[1]

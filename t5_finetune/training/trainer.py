@@ -43,7 +43,8 @@ class Trainer:
             # The kernel kills a process that takes too much, so on the CPU this is reckoned instead of tried.
             config = self._model.config
             layers = 2 if self._memory.remat else config.encoder_layers + config.decoder_layers
-            scores = shape.rows * config.heads * (shape.source_length + shape.target_length) ** 2
+            source, target = shape.source_length, shape.target_length
+            scores = config.heads * (shape.packed_rows * source**2 + shape.rows * target * (2 * source + target))
             dense = (shape.source_tokens + shape.target_tokens) * (4 * config.ffn_dim + 8 * config.hidden_dim)
             needed = 4 * layers * (2 * scores + dense) * len(self._engine.devices)
             return self._memory.accumulate is not None or shape.rows == 1 or needed < psutil.virtual_memory().available
