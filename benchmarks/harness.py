@@ -2,10 +2,16 @@
 
 import importlib.util
 import json
+import os
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
+
+import psutil
 
 
 def installed(package: str) -> bool:
@@ -22,6 +28,23 @@ def run_contender(module: str, job: Mapping[str, Any]) -> dict[str, Any] | None:
 
 def serve(function: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
     print(json.dumps(function(json.loads(sys.argv[1]))))
+
+
+def watch(arguments: list, folder: Path) -> list[str]:
+    """Seconds to the first line of metrics, or to the end; and the peak resident GB of the process and its workers."""
+    command = [sys.executable, "-m", "t5_finetune", *map(str, arguments), "--output", str(folder)]
+    environment = os.environ | {"T5_FINETUNE_CACHE": str(folder.parent / "cache")}
+    start, first, peak = time.perf_counter(), None, 0
+    process = psutil.Popen(command, stderr=subprocess.DEVNULL, env=environment)
+    while process.poll() is None:
+        with suppress(psutil.NoSuchProcess):
+            peak = max(peak, sum(own.memory_info().rss for own in [process, *process.children()]))
+        if first is None and (folder / "metrics.jsonl").exists() and (folder / "metrics.jsonl").stat().st_size:
+            first = time.perf_counter()
+        time.sleep(0.1)
+    if process.returncode:
+        raise SystemExit(f"{' '.join(command)} failed")
+    return [f"{(first or time.perf_counter()) - start:.0f}", f"{peak / 1e9:.2f}"]
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:

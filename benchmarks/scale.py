@@ -2,38 +2,13 @@
 
 import argparse
 import json
-import os
 import random
-import subprocess
-import sys
 import tempfile
-import time
-from contextlib import suppress
 from pathlib import Path
 
-import psutil
-
-from benchmarks.harness import print_table
+from benchmarks.harness import print_table, watch
+from benchmarks.workloads import wikipedia
 from t5_finetune import load_pairs
-from t5_finetune.settings import CorpusReading
-from t5_finetune.text.corpus import Corpus
-
-
-def watch(arguments: list, folder: Path) -> list[str]:
-    """Seconds to the first line of metrics, or to the end; and the peak resident GB of the process and its workers."""
-    command = [sys.executable, "-m", "t5_finetune", *map(str, arguments), "--output", str(folder)]
-    environment = os.environ | {"T5_FINETUNE_CACHE": str(folder.parent / "cache")}
-    start, first, peak = time.perf_counter(), None, 0
-    process = psutil.Popen(command, stderr=subprocess.DEVNULL, env=environment)
-    while process.poll() is None:
-        with suppress(psutil.NoSuchProcess):
-            peak = max(peak, sum(own.memory_info().rss for own in [process, *process.children()]))
-        if first is None and (folder / "metrics.jsonl").exists() and (folder / "metrics.jsonl").stat().st_size:
-            first = time.perf_counter()
-        time.sleep(0.1)
-    if process.returncode:
-        raise SystemExit(f"{' '.join(command)} failed")
-    return [f"{(first or time.perf_counter()) - start:.0f}", f"{peak / 1e9:.2f}"]
 
 
 def main() -> None:
@@ -42,7 +17,7 @@ def main() -> None:
     data = parser.parse_args().data
     model = ["--model", "tiny", "--tokenizer", data / "tokenizers/t5_pegasus_vocab.txt", "--log-every", 1]
     pairs, rows, draw = load_pairs(data / "csl/train.tsv"), [], random.Random(0)
-    documents = next(Corpus([str(data / "zhwiki/corpus.jsonl")], CorpusReading()).windows(10**8)).documents
+    documents = wikipedia(data)
     with tempfile.TemporaryDirectory() as scratch:
         home = Path(scratch)
         for count in (240_000, 2_400_000):

@@ -12,7 +12,25 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.workloads import WORKLOADS, batches, lengths
+from benchmarks.workloads import WORKLOADS, add_data_flag, batches, lengths
+
+
+def programs(stepper: Any, batch: dict) -> dict[str, tuple[str, tuple]]:
+    """The text and the arguments of each of TensorFlow's two programs.
+
+    TensorFlow copies each result with an operation that StableHLO lacks and a GPU's compiler refuses. A conversion to
+    the same type stands in for it.
+    """
+    return {
+        part: (
+            program.experimental_get_compiler_ir(*arguments)("stablehlo").replace("mhlo.copy", "stablehlo.convert"),
+            arguments,
+        )
+        for part, program, arguments in [
+            ("gradients", stepper.gradient_program, stepper.gradient_arguments(batch)),
+            ("update", stepper.update_program, stepper.update_arguments()),
+        ]
+    }
 
 
 def write(name: str, folder: Path, data: Path | None, precision: str) -> None:
@@ -35,11 +53,8 @@ def write(name: str, folder: Path, data: Path | None, precision: str) -> None:
     from t5_finetune.engines.tensorflow_runtime import tf
 
     folder.mkdir(parents=True, exist_ok=True)
-    for part, program, arguments in [
-        ("gradients", stepper.gradient_program, stepper.gradient_arguments(batch)),
-        ("update", stepper.update_program, stepper.update_arguments()),
-    ]:
-        (folder / f"{part}.mlir").write_text(program.experimental_get_compiler_ir(*arguments)("stablehlo"))
+    for part, (text, arguments) in programs(stepper, batch).items():
+        (folder / f"{part}.mlir").write_text(text)
         # Arguments come in this order. Variables are filled at random where they run; the batch is real.
         given = {
             str(n): leaf.numpy()
@@ -84,7 +99,7 @@ def main() -> None:
     parser.add_argument("action", choices=["write", "time"])
     parser.add_argument("folder", type=Path)
     parser.add_argument("--workload", choices=WORKLOADS, default="finetune")
-    parser.add_argument("--data", type=Path, help="a folder with the public data (see docs/performance.md)")
+    add_data_flag(parser)
     parser.add_argument("--precision", choices=["float32", "bfloat16"], default="bfloat16")
     parser.add_argument("--steps", type=int, default=50)
     flags = parser.parse_args()

@@ -14,12 +14,11 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.harness import print_table
+from benchmarks.workloads import wikipedia
 from t5_finetune import load_pairs, load_tokenizer, pseudo_summaries
 from t5_finetune.feed.corpus_feed import Objective, _tasks
 from t5_finetune.feed.encoded import Encoder
 from t5_finetune.feed.updates import batched
-from t5_finetune.settings import CorpusReading
-from t5_finetune.text.corpus import Corpus
 from t5_finetune.text.pseudo_summary import _chunks
 from t5_finetune.text.tokenizer import Tokenizer
 
@@ -98,7 +97,7 @@ def main() -> None:
         ]
 
     abstracts = [source for source, _ in load_pairs(data / "csl/train.tsv")]
-    documents = next(Corpus([str(data / "zhwiki/corpus.jsonl")], CorpusReading()).windows(10**8)).documents
+    documents = wikipedia(data)
     rows = []
     for name, texts, ours, original in [
         ("CSL abstracts to ids", abstracts, (ids_in_bulk, ids_singly), their_ids),

@@ -2,18 +2,18 @@
 
 import argparse
 import shutil
-from pathlib import Path
 
 import numpy as np
 
 from benchmarks.harness import installed, print_table, run_contender
-from benchmarks.workloads import ON_GPU, WORKLOADS, batches, flops, lengths
+from benchmarks.workloads import ON_GPU, WORKLOADS, add_data_flag, batches, flops, lengths
 
 OURS = {"tensorflow": "tensorflow", "jax": "jax"}
 PEERS = {
     "transformers": "transformers",
     "transformers-grouped": "transformers",
     "transformers-compiled": "transformers",
+    "keras-hub": "keras_hub",
 }
 
 
@@ -21,7 +21,7 @@ def main() -> None:
     gpu = shutil.which("nvidia-smi") is not None
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"of {', '.join(WORKLOADS)}")
-    parser.add_argument("--data", type=Path, help="a folder with the public data (see docs/performance.md)")
+    add_data_flag(parser)
     parser.add_argument("--contenders", nargs="+", choices=[*OURS, *PEERS], default=[*OURS, *PEERS])
     parser.add_argument("--steps", type=int, default=50 if gpu else 6, help="updates to time")
     parser.add_argument("--precision", choices=["float32", "bfloat16"], default="bfloat16" if gpu else "float32")

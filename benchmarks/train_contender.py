@@ -3,6 +3,7 @@
 import importlib
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -89,6 +90,27 @@ def theirs(job: dict[str, Any], config: ModelConfig, updates: list) -> dict[str,
     return {"start": start - STARTED, "seconds": seconds, "peak": peak}
 
 
+def keras_hub(job: dict[str, Any], config: ModelConfig, updates: list) -> dict[str, Any]:
+    """The same framework's own T5, through Keras's `fit` under XLA, in one shape."""
+    import keras
+    import keras_hub
+
+    keras.config.set_dtype_policy("float32" if job["precision"] == "float32" else "mixed_bfloat16")
+    sizes = config.vocab_size, config.encoder_layers, config.heads, config.hidden_dim, config.ffn_dim, config.head_dim
+    backbone = keras_hub.models.T5Backbone(*sizes, activation="gelu", tie_embedding_weights=False)
+    model = keras_hub.models.T5Seq2SeqLM(backbone)
+    optimizer = keras.optimizers.AdamW(3e-4, weight_decay=0.0, global_clipnorm=1.0)
+    model.compile(optimizer=optimizer, weighted_metrics=None, jit_compile=True)
+    sources, labels = (padded([example[side] for update in updates for example in update]) for side in (0, 1))
+    inputs = {"encoder_token_ids": sources, "encoder_padding_mask": sources != 0}
+    inputs |= {"decoder_token_ids": np.pad(labels, ((0, 0), (1, 0)))[:, :-1], "decoder_padding_mask": labels != 0}
+    fit = partial(model.fit, inputs, labels, sample_weight=labels != 0, batch_size=len(updates[0]), verbose=0)
+    fit(steps_per_epoch=1)
+    start = time.perf_counter()
+    fit()
+    return {"start": start - STARTED, "seconds": time.perf_counter() - start, "peak": process_peak_bytes()}
+
+
 def _best_seconds(call: Callable[[], Any]) -> float:
     times = []
     for _ in range(6):
@@ -136,7 +158,8 @@ def contend(job: dict[str, Any]) -> dict[str, Any]:
         return rates(job)
     workload = WORKLOADS[job["workload"]]
     updates = batches(workload, lengths(workload, job["data"] and Path(job["data"])), job["steps"])
-    return (theirs if job["contender"].startswith("transformers") else ours)(job, workload.config, updates)
+    contender = {"transformers": theirs, "keras": keras_hub}.get(job["contender"].partition("-")[0], ours)
+    return contender(job, workload.config, updates)
 
 
 if __name__ == "__main__":

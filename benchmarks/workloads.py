@@ -1,5 +1,6 @@
 """The training workloads: a model with random weights, and examples of real lengths."""
 
+import argparse
 from pathlib import Path
 from typing import NamedTuple
 
@@ -32,6 +33,7 @@ WORKLOADS = {
     "news-256": Workload("small", 50_000, 256, "news"),
     "long": Workload("small", 50_000, 4, "long"),
     "uneven": Workload("small", 50_000, 16, "uneven"),
+    "mt5-base": Workload("base", 250_112, 32, "full"),
 }
 ON_GPU = ["finetune", "finetune-128", "multilingual", "pretrain"]
 # Mean, deviation and limit of the source's and the target's tokens.
@@ -40,7 +42,16 @@ _DRAWN = {
     "zhwiki": ((240, 75, 384), (85, 25, 128)),
     "news": ((24, 8, 48), (8, 2, 16)),
     "long": ((700, 250, 1024), (60, 20, 128)),
+    "full": ((512, 0, 512), (64, 0, 64)),
 }
+
+
+def add_data_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--data", type=Path, help="a folder with the public data (see docs/performance.md)")
+
+
+def wikipedia(data: Path) -> list[str]:
+    return next(Corpus([str(data / "zhwiki/corpus.jsonl")], CorpusReading()).windows(10**8)).documents
 
 
 def lengths(workload: Workload, data: Path | None) -> np.ndarray:
@@ -49,8 +60,7 @@ def lengths(workload: Workload, data: Path | None) -> np.ndarray:
         pairs = load_pairs(data / "csl_prompted/dev.tsv", 1, 2)
         examples = DataGenerator(pairs, load_tokenizer(data / "tokenizers/sentencepiece_cn.model"), 256, 32)
     elif data and workload.lengths == "zhwiki":
-        windows = Corpus([str(data / "zhwiki/corpus.jsonl")], CorpusReading()).windows(10**7)
-        pairs = [pair for window in windows for text in window.documents for pair in pseudo_summaries(text)]
+        pairs = [pair for text in wikipedia(data) for pair in pseudo_summaries(text)]
         examples = DataGenerator(pairs, load_tokenizer(data / "tokenizers/t5_pegasus_vocab.txt"), 384, 128)
     elif workload.lengths == "uneven":  # mostly short, with a long tail up to the default limits
         return (

@@ -97,6 +97,11 @@ class Devices(Settings):
         "auto", "auto trains in mixed_bfloat16 where the hardware has it, and predicts in float32"
     )
 
+    @property
+    def predicting_precision(self) -> str:
+        """Float32 unless asked for otherwise, so that a run's scores are those of `evaluate`."""
+        return "bfloat16" if self.precision == "bfloat16" else "float32"
+
     @field_validator("gpus", mode="before")
     @classmethod
     def _check_gpus(cls, value: Any) -> str:

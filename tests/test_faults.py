@@ -257,6 +257,23 @@ def test_two_workers_give_one_processs_losses_and_survive_a_killed_worker(job, u
     assert_same_run(tmp_path, unbroken, 1e-5)
 
 
+@pytest.mark.parametrize("backend", ["tensorflow", "jax"])
+def test_a_signal_to_a_worker_saves_and_a_killed_chief_ends_the_others(job, tmp_path, backend):
+    arguments = job(tmp_path, "--backend", backend, "--epochs", 10_000, "--save-every", 1000)
+    chief, other = start_cluster(arguments)
+    wait_until(chief, logged(tmp_path, 3))
+    other.terminate()
+    ending(chief, 128 + signal.SIGTERM)
+    ending(other, 2)
+    step = json.loads((tmp_path / "last/state.json").read_text())["step"]
+    assert step == column(tmp_path, "loss")[-1][0]
+    chief, other = start_cluster(arguments)
+    wait_until(chief, logged(tmp_path, len(read_lines(tmp_path / "metrics.jsonl")) + 2))
+    chief.kill()
+    assert f"Resuming after step {step}." in chief.communicate()[1]
+    assert "lost another worker" in ending(other, 2)
+
+
 def test_two_workers_share_the_making_of_pretraining_pairs(model, tmp_path):
     corpus = large_corpus(tmp_path / "corpus.txt")
     arguments = ["pretrain", "--model", model, "--corpus", corpus, "--backend", "jax", "--workers", 0]

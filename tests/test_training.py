@@ -1,5 +1,6 @@
 """The update is the same however it is laid out, divided or accumulated."""
 
+import os
 import re
 
 import numpy as np
@@ -155,8 +156,10 @@ def test_bfloat16_on_two_replicas_follows_float32_with_float32_weights(plain):
         assert len(copies) == 2 and np.array_equal(np.asarray(copies[0]), np.asarray(copies[1]))
 
 
-def test_float8_is_close_to_float32_the_same_on_two_replicas_and_says_that_it_is_emulated(plain, capsys):
+def test_float8_is_close_to_float32_the_same_on_two_replicas_and_says_that_it_is_emulated(plain, capsys, monkeypatch):
+    monkeypatch.setenv("XLA_FLAGS", "--xla_cpu_enable_fast_math=false")
     one, two = (train(precision="float8", cpu_replicas=replicas)[1] for replicas in (1, 2))
+    assert os.environ["XLA_FLAGS"] == "--xla_cpu_enable_fast_math=false --xla_gpu_enable_triton_gemm=false"
     assert "no float8 kernel" in capsys.readouterr().err
     np.testing.assert_allclose(one[:, [0, 3]], plain[1][:, [0, 3]], rtol=0.1)
     # On equal weights the scales agree exactly. Once updates have rounded differently, float8 magnifies that.

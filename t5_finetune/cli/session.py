@@ -106,10 +106,8 @@ class Session:
         return self._engine
 
     def best_model(self) -> Any:
-        precision = "bfloat16" if self.settings.precision == "bfloat16" else "float32"
-        return place(
-            load_checkpoint(self.folder.best, Loading()), self.engine(), Predicting.parse({"precision": precision})
-        )
+        settings = Predicting.parse({"precision": self.settings.predicting_precision})
+        return place(load_checkpoint(self.folder.best, Loading()), self.engine(), settings)
 
     def train(
         self,

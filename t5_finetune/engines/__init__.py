@@ -6,6 +6,7 @@ import os
 import sys
 
 from t5_finetune.engines.base import Engine
+from t5_finetune.engines.hardware import allow_float8_kernels
 from t5_finetune.errors import UserError
 from t5_finetune.settings import Devices
 
@@ -28,4 +29,6 @@ def choose_backend(backend: str | None) -> str:
 
 def start_engine(devices: Devices, training: bool = False) -> Engine:
     """Only training joins the cluster that TF_CONFIG describes."""
+    if devices.precision == "float8":
+        allow_float8_kernels()
     return importlib.import_module(f"{__name__}.{choose_backend(devices.backend)}").start(devices, training)

@@ -50,6 +50,18 @@ def reuse_freed_memory() -> None:
             ctypes.CDLL(None).mallopt(parameter, value)
 
 
+def allow_float8_kernels() -> None:
+    """XLA's own product kernels would take the float8 products first, and run them in bfloat16. It reads this once."""
+    flags = os.environ.get("XLA_FLAGS", "")
+    if "xla_gpu_enable_triton_gemm" not in flags:
+        os.environ["XLA_FLAGS"] = f"{flags} --xla_gpu_enable_triton_gemm=false".strip()
+
+
+def float8_products(program: str) -> int:
+    """How many of a compiled GPU program's products have a float8 kernel."""
+    return program.count('custom_call_target="__cublas$lt$matmul$f8"')
+
+
 def wants_gpus(devices: Devices) -> bool:
     return devices.gpus != "none" and not devices.cpu_replicas
 

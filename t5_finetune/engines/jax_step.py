@@ -88,20 +88,30 @@ class JaxStepper(Stepper):
         axis = self._axis(array.shape)
         return self._engine.whole if axis is None else NamedSharding(self._engine.mesh, P(*[None] * axis, AXIS))
 
-    def gradient_arguments(self, batches: Sequence[Tree], first: bool = True) -> tuple:
+    def _described_sums(self) -> Tree:
+        def described(spec: P, shape: tuple[int, ...]) -> jax.ShapeDtypeStruct:
+            parts = len(self._engine.devices) if spec == P(AXIS) else 1
+            return jax.ShapeDtypeStruct((parts, *shape), "float32", sharding=NamedSharding(self._engine.mesh, spec))
+
+        shapes = {name: weight.shape for name, weight in self._weights.items()}, (3,)
+        return jax.tree.map(described, self._sum_specs, shapes, is_leaf=lambda node: isinstance(node, P))
+
+    def described_arguments(self, batch: Tree) -> tuple:
+        """Weights, state, sums and batches as shapes and layouts, with which programs compile and use no memory."""
         engine = self._engine
-        if self._sums is None:
-            shapes = {name: weight.shape for name, weight in self._weights.items()}, (3,)
-
-            def zeros(spec: P, shape: tuple[int, ...]) -> Tensor:
-                parts = len(engine.devices) if spec == P(AXIS) else 1
-                return jnp.zeros((parts, *shape), device=NamedSharding(engine.mesh, spec))
-
-            self._sums = jax.tree.map(zeros, self._sum_specs, shapes, is_leaf=lambda node: isinstance(node, P))
-        return engine.placed(self._weights, self._layout), first, self._sums, engine.stacked(batches)
+        variables = (
+            {name: jax.ShapeDtypeStruct(v.shape, v.dtype, sharding=self._layout(v)) for name, v in own.items()}
+            for own in (self._weights, self._state)
+        )
+        batches = jax.tree.map(
+            lambda leaf: jax.ShapeDtypeStruct((len(engine.devices), *leaf.shape), leaf.dtype, sharding=engine.split),
+            batch,
+        )
+        return *variables, self._described_sums(), batches
 
     def accumulate(self, batches: Sequence[Tree], first: bool) -> Tensor:
-        arguments = self.gradient_arguments(batches, first)
+        sums = self._sums or jax.tree.map(lambda own: jnp.zeros(own.shape, device=own.sharding), self._described_sums())
+        arguments = self._engine.placed(self._weights, self._layout), first, sums, self._engine.stacked(batches)
         self._sums = None  # a pass that fails takes the donated sums with it
         self._sums = self.gradient_program(*arguments)
         return self._sums[1]
@@ -146,7 +156,8 @@ class JaxStepper(Stepper):
         jax.block_until_ready((values, sums))
 
     def compiled_text(self, batches: Sequence[Tree]) -> str:
-        return self.gradient_program.lower(*self.gradient_arguments(batches)).compile().as_text()
+        values, _, sums, stacked = self.described_arguments(batches[0])
+        return self.gradient_program.lower(values, True, sums, stacked).compile().as_text()
 
     def held_bytes(self) -> int:
         held: Counter[Any] = Counter()

@@ -45,9 +45,8 @@ class T5Model(keras.Model):
             initializer = "zeros" if value is None else lambda shape, dtype, value=value: ops.convert_to_tensor(value)
             self.add_weight(shape, initializer, "float32", name=name, autocast=False)
         self.built = True
-        # Predictions are float32 unless asked for otherwise, so that a run's scores are those of `evaluate`.
-        dtype = "bfloat16" if settings.precision == "bfloat16" else "float32"
-        self.predictor = Predictor(engine, T5(self.config, dtype, wrap=engine.trace_once), self.named_weights)
+        predicting = T5(self.config, settings.predicting_precision, wrap=engine.trace_once)
+        self.predictor = Predictor(engine, predicting, self.named_weights)
         if trainable:
             self.compile(OPTIMIZERS[settings.optimizer](Recipe.of(settings), self.config, engine.trace_once))
 

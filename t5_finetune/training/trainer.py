@@ -11,6 +11,7 @@ import psutil
 
 from t5_finetune.console import say
 from t5_finetune.engines.base import Engine, Variables
+from t5_finetune.engines.hardware import float8_products
 from t5_finetune.errors import UserError
 from t5_finetune.feed.layout import Batch, Shape, lay_out, lengths_of, without_start
 from t5_finetune.feed.planner import Planner
@@ -23,7 +24,6 @@ from t5_finetune.training.result import InputFailed, OutOfMemory, Result
 from t5_finetune.workers import prefetch
 
 _PATIENCE = 10  # updates in a row that are not finite
-_FLOAT8_KERNEL = "__cublas$lt$matmul$f8"
 
 
 class Trainer:
@@ -81,7 +81,7 @@ class Trainer:
         if accumulate > 1:
             say(f"Each update is accumulated over {accumulate} passes.")
         if self._model.float8 and not (
-            self._engine.on_gpu and _FLOAT8_KERNEL in self.stepper.compiled_text(self._empty(planner.shapes[-1]))
+            self._engine.on_gpu and float8_products(self.stepper.compiled_text(self._empty(planner.shapes[-1])))
         ):
             lacking = "The compiled program" if self._engine.on_gpu else "This hardware"
             say(f"{lacking} has no float8 kernel: values are rounded, then multiplied as usual, which is slower.")
