@@ -1,4 +1,4 @@
-"""Start-up and throughput as users meet them: through the finetune and pretrain commands."""
+"""Start-up and throughput as users meet them: through the finetune, pretrain and generate commands."""
 
 import argparse
 import json
@@ -40,6 +40,7 @@ def main() -> None:
     parser.add_argument("--batch-size", type=int, default=32)
     parser.add_argument("--steps", type=int, default=4)
     parser.add_argument("--contenders", nargs="+", default=["tensorflow", "jax"])
+    parser.add_argument("--commands", nargs="+", default=["finetune", "pretrain", "generate"])
     flags = parser.parse_args()
     rows = []
     with tempfile.TemporaryDirectory() as scratch:
@@ -49,11 +50,18 @@ def main() -> None:
         pairs = ["--train", data / "csl/train.tsv", "--valid", home / "valid.jsonl"]
         finetune = ["finetune", *pairs, "--max-source-length", 256, "--max-target-length", 32]
         pretrain = ["pretrain", "--corpus", data / "zhwiki/corpus.jsonl"]
-        common = ["--model", _saved_model(flags.size, data, home / "model"), "--batch-size", flags.batch_size]
-        common += ["--max-steps", flags.steps, "--log-every", 1]
+        generate = ["generate", "--input", data / "csl/dev.tsv", "--min-length", 32, "--max-length", 32]
+        model = _saved_model(flags.size, data, home / "model")
         for backend in filter(installed, flags.contenders):
-            for name, command in [("finetune", finetune), ("finetune, cache warm", finetune), ("pretrain", pretrain)]:
-                rows.append([backend, name, *_training([*command, *common, "--backend", backend], home / "run")])
+            common = ["--model", model, "--backend", backend]
+            training = [*common, "--batch-size", flags.batch_size, "--max-steps", flags.steps, "--log-every", 1]
+            commands = {"finetune": finetune, "finetune, cache warm": finetune, "pretrain": pretrain}
+            for name in filter(lambda name: name.partition(",")[0] in flags.commands, commands):
+                rows.append([backend, name, *_training([*commands[name], *training], home / "run")])
+            if "generate" in flags.commands:
+                seconds, peak = watch([*generate, *common], home / f"{backend}.jsonl")
+                texts = len((home / f"{backend}.jsonl").read_bytes().splitlines())
+                rows.append([backend, "generate, with its start", "", peak, f"{texts / float(seconds):.1f}", ""])
     print_table(["Engine", "Command", "First update done, s", "Peak GB", "Examples/s", "Waiting for input"], rows)
 
 

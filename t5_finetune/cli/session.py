@@ -25,7 +25,8 @@ from t5_finetune.settings import Building, Decoding, Input, Lengths, Loading, Pr
 from t5_finetune.text.sentence_piece import SentencePiece
 from t5_finetune.training import history
 from t5_finetune.training.builder import place
-from t5_finetune.training.run import Progress, Run, Validation
+from t5_finetune.training.progress import Progress
+from t5_finetune.training.run import Run, Validation
 from t5_finetune.training.run_folder import RunFolder
 from t5_finetune.weights.load import load_checkpoint, tokenizer_of
 
@@ -149,7 +150,7 @@ class Session:
                 run.follow(model)
                 return run
             run.train(model)
-            if parts := run.time_of_a_step():
+            if parts := run.progress.time_of_a_step():
                 say(f"A step's time: {parts}.")
         if reason := history.reason_to_stop(folder.lines, settings):
             say(reason)

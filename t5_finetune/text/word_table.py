@@ -52,7 +52,7 @@ class WordTable:
         self._buckets = np.searchsorted(self._hashes, np.arange(2**_BUCKET_BITS, dtype=np.uint64) << _BUCKET_SHIFT)
 
     def _find(self, keys: np.ndarray) -> np.ndarray:
-        """The id of each key, or _UNLISTED. It walks on from the key's bucket: bisection is three times as slow."""
+        """The id of each key, or _UNLISTED. It walks on from the first hash of the key's bucket."""
         hashes = keys * _SPREAD
         places = self._buckets[hashes >> _BUCKET_SHIFT]
         behind = np.arange(len(keys))

@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from t5_finetune.console import Bar, say
@@ -19,12 +19,12 @@ from t5_finetune.text.pairs import Record
 from t5_finetune.text.scores import Scores, score
 from t5_finetune.training import history
 from t5_finetune.training.board import Board
+from t5_finetune.training.progress import Progress
 from t5_finetune.training.report import write_report
 from t5_finetune.training.result import InputFailed, Result
 from t5_finetune.training.run_folder import RunFolder
 
 _REPORT_SECONDS = 120
-_SUMS = ("summed_loss", "target_tokens", "correct", "tokens", "examples", "seconds", "skipped")
 
 
 @dataclass(frozen=True)
@@ -32,18 +32,6 @@ class Validation:
     examples: Sequence[Example]
     records: Sequence[Record] = ()  # if there are any, outputs are generated and scored
     variant: str = "auto"
-
-
-@dataclass
-class Progress:
-    """All that a checkpoint holds beside the model and the optimizer."""
-
-    step: int = 0
-    epochs: float = 0.0
-    position: Any = None
-    validation_due: bool = False
-    window: dict[str, float] = field(default_factory=lambda: dict.fromkeys(_SUMS, 0.0))  # since the last line
-    seconds: dict[str, float] = field(default_factory=dict)  # by what they were spent on
 
 
 def assess(
@@ -111,11 +99,10 @@ class Run:
     def complete(self) -> bool:
         return self._ended() and not self._validation_owed()
 
-    def _spend(self, on: str) -> float:
+    def _spend(self, on: str) -> None:
         """Put the time since the last call down to one thing."""
         self._mark, before = time.perf_counter(), self._mark
-        self.progress.seconds[on] = self.progress.seconds.get(on, 0.0) + self._mark - before
-        return self._mark - before
+        self.progress.spend(on, self._mark - before)
 
     def _updates(self) -> Iterator[Update]:
         for step, update in enumerate(self.feed.updates(self.progress.position), self.progress.step + 1):
@@ -130,34 +117,11 @@ class Run:
 
     def _account(self, result: Result, first: bool, closes_line: bool) -> None:
         self._trainer.check(result)
-        metrics, progress, window = result.metrics, self.progress, self.progress.window
-        progress.step, progress.epochs, progress.position = result.step, result.update.epochs, result.update.position
         self._spend("starting and compiling" if first else "compute")
-        added = dict(zip(_SUMS, metrics[:3], strict=False)) if metrics.finite else {"skipped": 1}
-        if not first:
-            added |= {"tokens": result.all_tokens, "examples": len(result.update.examples), "seconds": result.seconds}
-            for name, part in result.other_seconds.items():
-                part = min(part, progress.seconds["compute"])
-                progress.seconds[name] = progress.seconds.get(name, 0.0) + part
-                progress.seconds["compute"] -= part
-        for name, value in added.items():
-            window[name] += value
-
-        def ratio(name: str, per: str) -> float | None:
-            return window[name] / window[per] if window[per] else None
-
-        loss, speed = ratio("summed_loss", "target_tokens"), ratio("tokens", "seconds")
-        self._figures = (
-            f"step {progress.step:,}"
-            + f"  loss {loss or 0:.3f}" * (loss is not None)
-            + f"  {speed or 0:,.0f} tokens/s" * bool(speed)
-        )
-        if closes_line or progress.step % self.settings.log_every == 0:
-            line = {"loss": loss, "accuracy": ratio("correct", "target_tokens"), "learning_rate": metrics.learning_rate}
-            line["gradient_norm"] = metrics.gradient_norm if metrics.finite else None
-            line |= {"tokens_per_second": speed, "examples_per_second": ratio("examples", "seconds")}
-            self._log(line | ({"skipped": int(window["skipped"])} if window["skipped"] else {}))
-            progress.window = dict.fromkeys(_SUMS, 0.0)
+        self.progress.add(result, timed=not first)
+        self._figures = self.progress.figures()
+        if closes_line or result.step % self.settings.log_every == 0:
+            self._log(self.progress.close_line(result))
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
@@ -199,11 +163,6 @@ class Run:
         )
         self._spend("saving")
         self.report()
-
-    def time_of_a_step(self) -> str:
-        parts = {name: self.progress.seconds.get(name, 0.0) for name in ("compute", "input", "transfer")}
-        total = sum(parts.values())
-        return ", ".join(f"{name} {seconds / total:.0%}" for name, seconds in parts.items()) if total else ""
 
     def report(self) -> None:
         write_report(self.folder, self.settings, self.about, self.progress.seconds)
