@@ -2,6 +2,9 @@
 
 import os
 import re
+from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,6 +14,7 @@ from t5_finetune import UserError
 from t5_finetune.feed.layout import Shape, lay_out, lengths_of, padded
 from t5_finetune.feed.planner import Planner
 from t5_finetune.feed.updates import Update
+from t5_finetune.model.config import ModelConfig
 from t5_finetune.settings import Recipe
 
 pytestmark = pytest.mark.both_backends
@@ -204,6 +208,16 @@ def test_accumulation_rises_until_the_largest_batch_fits(plain, monkeypatch, cap
     planner = trainer.plan(lengths_of(EXAMPLES), 8, 3)
     assert planner.accumulate == 4 and "over 4 passes" in capsys.readouterr().err
     assert_same(model, np.array([r.metrics for r in trainer.run(map(Update, BATCHES), planner, 0, 3)]), plain)
+
+
+def test_on_the_cpu_a_pass_leaves_room_for_saving(monkeypatch):
+    """In one pass, a run of T5-PEGASUS base at batch 32 takes up to 20 GB beyond its variables."""
+    trainer = placed(CHECKPOINT, train=True).make_trainer()
+    monkeypatch.setattr(trainer, "_model", replace(trainer._model, config=ModelConfig.of_size("base", 50_000)))
+    lengths = np.random.default_rng(0).normal([141, 15], [55, 4], (999, 2)).clip(3, [256, 32]).astype(int)
+    for available, passes in ((40e9, 1), (20e9, 2), (11e9, 4)):
+        monkeypatch.setattr("psutil.virtual_memory", partial(SimpleNamespace, available=available))
+        assert trainer.plan(lengths, 32, 1).accumulate == passes
 
 
 def test_a_first_loss_far_above_guessing_is_reported(capsys):

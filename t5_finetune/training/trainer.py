@@ -46,7 +46,8 @@ class Trainer:
             source, target = shape.source_length, shape.target_length
             scores = config.heads * (shape.packed_rows * source**2 + shape.rows * target * (2 * source + target))
             dense = (shape.source_tokens + shape.target_tokens) * (4 * config.ffn_dim + 8 * config.hidden_dim)
-            needed = 4 * layers * (2 * scores + dense) * len(self._engine.devices)
+            # Four bytes a value, and as much again for saving and validating, which do not reuse a pass's memory.
+            needed = 8 * layers * (2 * scores + dense) * len(self._engine.devices)
             return self._memory.accumulate is not None or shape.rows == 1 or needed < psutil.virtual_memory().available
         try:
             np.asarray(self.stepper.accumulate(self._empty(shape), True))
