@@ -16,8 +16,8 @@ from t5_finetune.feed.corpus_feed import CorpusFeed, Objective
 from t5_finetune.feed.encoded import Encoder
 from t5_finetune.feed.layout import lay_out, lengths_of
 from t5_finetune.feed.planner import Planner
-from t5_finetune.settings import CorpusReading
-from t5_finetune.text.corpus import Corpus
+from t5_finetune.settings.data import CorpusReading
+from t5_finetune.text.reading.corpus import Corpus
 
 _REPLICAS, _UPDATES = 8, 100
 

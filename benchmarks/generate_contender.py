@@ -9,8 +9,8 @@ from typing import Any
 
 from benchmarks.harness import serve
 from t5_finetune.feed.updates import batched
-from t5_finetune.settings import Reading
-from t5_finetune.text.pairs import PairFile
+from t5_finetune.settings.data import Reading
+from t5_finetune.text.reading.pairs import PairFile
 
 Generate = Callable[[list[str], int], list[str]]
 

@@ -13,10 +13,10 @@ from benchmarks.harness import serve
 from benchmarks.stablehlo import programs
 from benchmarks.workloads import WORKLOADS, lengths
 from t5_finetune.engines import start_engine
-from t5_finetune.engines.hardware import float8_products
 from t5_finetune.feed.layout import lay_out
 from t5_finetune.feed.planner import Planner
-from t5_finetune.settings import Building
+from t5_finetune.machine.hardware import float8_products
+from t5_finetune.settings.training import Building
 from t5_finetune.training.builder import place
 from t5_finetune.weights.checkpoint import Checkpoint
 

@@ -37,7 +37,7 @@ def write(name: str, folder: Path, data: Path | None, precision: str) -> None:
     from t5_finetune.engines import start_engine
     from t5_finetune.feed.layout import lay_out, lengths_of
     from t5_finetune.feed.planner import Planner
-    from t5_finetune.settings import Building
+    from t5_finetune.settings.training import Building
     from t5_finetune.training.builder import place
     from t5_finetune.weights.checkpoint import Checkpoint
 
@@ -50,7 +50,7 @@ def write(name: str, folder: Path, data: Path | None, precision: str) -> None:
     (examples,) = batches(workload, sizes, 1)
     shape, (chosen,) = Planner(sizes, workload.batch_size, 1).passes(lengths_of(examples))[0]
     batch = lay_out(examples, chosen, shape, workload.config)
-    from t5_finetune.engines.tensorflow_runtime import tf
+    from t5_finetune.machine.tensorflow import tf
 
     folder.mkdir(parents=True, exist_ok=True)
     for part, (text, arguments) in programs(stepper, batch).items():

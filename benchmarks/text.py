@@ -20,7 +20,7 @@ from t5_finetune.feed.corpus_feed import Objective, _tasks
 from t5_finetune.feed.encoded import Encoder
 from t5_finetune.feed.updates import batched
 from t5_finetune.text.pseudo_summary import _chunks
-from t5_finetune.text.tokenizer import Tokenizer
+from t5_finetune.text.tokenizers.base import Tokenizer
 
 _FIRST_TEXT = "载入词典 loading"  # both sides load their dictionaries on first use
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from benchmarks.harness import installed, print_table, run_contender
 from benchmarks.workloads import ON_GPU, WORKLOADS, add_data_flag, batches, flops, lengths
+from t5_finetune.model.parameters import parameters_of
 
 OURS = {"tensorflow": "tensorflow", "jax": "jax"}
 PEERS = {
@@ -40,7 +41,7 @@ def main() -> None:
         workload = WORKLOADS[name]
         timed = batches(workload, lengths(workload, flags.data), flags.steps)
         sizes = np.array([[len(source), len(target)] for batch in timed for source, target in batch])
-        parameters = sum(int(np.prod(shape)) for shape in workload.config.shapes().values())
+        parameters = sum(parameter.size for parameter in parameters_of(workload.config).values())
         # AdamW reads four float32 numbers for each parameter, and writes three.
         floor = flops(workload.config, sizes) / flop_rate + flags.steps * 28 * parameters / byte_rate
         results = {

@@ -13,7 +13,7 @@ from benchmarks.harness import serve
 from benchmarks.workloads import WORKLOADS, batches, lengths
 from t5_finetune.feed.layout import padded
 from t5_finetune.model.config import ModelConfig
-from t5_finetune.settings import Building
+from t5_finetune.settings.training import Building
 from t5_finetune.training.measure import process_peak_bytes
 from t5_finetune.weights.checkpoint import Checkpoint, random_tensors
 
@@ -141,7 +141,7 @@ def rates(job: dict[str, Any]) -> dict[str, Any]:
         def compiled(function: Callable) -> Callable:
             if job["contender"] == "jax":
                 return engine.trace_once(function)
-            from t5_finetune.engines.tensorflow_runtime import graph
+            from t5_finetune.machine.tensorflow import graph
 
             return graph(function, jit_compile=True)
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from t5_finetune import DataGenerator, load_pairs, load_tokenizer, pseudo_summaries
 from t5_finetune.model.config import ModelConfig
-from t5_finetune.settings import CorpusReading
-from t5_finetune.text.corpus import Corpus
+from t5_finetune.settings.data import CorpusReading
+from t5_finetune.text.reading.corpus import Corpus
 
 
 class Workload(NamedTuple):

@@ -12,7 +12,7 @@ _HOMES = {
     "UserError": "errors",
     "build_model": "training.builder",
     "load_model": "training.builder",
-    "load_pairs": "text.pairs",
+    "load_pairs": "text.reading.pairs",
     "load_tokenizer": "weights.load",
     "pseudo_summaries": "text.pseudo_summary",
     "score": "text.scores",

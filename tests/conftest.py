@@ -27,7 +27,7 @@ def pieces():
     from support import DEMO
 
     from t5_finetune import load_pairs
-    from t5_finetune.text.sentence_piece import SentencePiece
+    from t5_finetune.text.tokenizers.sentence_piece import SentencePiece
 
     texts = [text for pair in load_pairs(DEMO / "train.tsv") for text in pair]
     return SentencePiece.train([*texts, (DEMO / "corpus.txt").read_text(encoding="utf-8")], 1000)

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from t5_finetune.model.config import ModelConfig
-from t5_finetune.text.word_piece import WordPiece
+from t5_finetune.text.tokenizers.word_piece import WordPiece
 from t5_finetune.weights import native
 from t5_finetune.weights.checkpoint import Checkpoint, random_tensors
 
@@ -99,7 +99,7 @@ def saved(checkpoint, folder):
 
 def placed(checkpoint, train=False, **values):
     from t5_finetune.engines import start_engine
-    from t5_finetune.settings import Building, Predicting
+    from t5_finetune.settings.training import Building, Predicting
     from t5_finetune.training.builder import place
 
     settings = (Building if train else Predicting).parse({"precision": "float32", "gpus": "none"} | values)

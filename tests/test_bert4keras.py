@@ -6,7 +6,7 @@ from support import FIXTURES, originals, placed, reference, saved, small_checkpo
 
 from t5_finetune import UserError, load_model
 from t5_finetune.cli.main import run
-from t5_finetune.settings import Loading
+from t5_finetune.settings.loading import Loading
 from t5_finetune.weights import bert4keras
 from t5_finetune.weights.load import load_checkpoint
 
@@ -36,7 +36,7 @@ def test_every_saved_form_holds_the_same_model_without_a_config(tmp_path, name):
 
 
 def test_googles_checkpoint_is_known_by_its_training_state(tmp_path):
-    from t5_finetune.engines.tensorflow_runtime import tf
+    from t5_finetune.machine.tensorflow import tf
 
     reader = tf.train.load_checkpoint(str(MT5 / "model.ckpt"))
     tensors = {name: reader.get_tensor(name) for name in reader.get_variable_to_shape_map()}

@@ -10,11 +10,14 @@ import pytest
 from support import DEMO, ROOT, cli, placed, read_lines, saved, small_checkpoint
 
 from t5_finetune import UserError, load_pairs
-from t5_finetune.cli.commands import COMMANDS, Finetune
+from t5_finetune.cli.commands import COMMANDS
 from t5_finetune.cli.flags import parse
 from t5_finetune.cli.main import run
-from t5_finetune.settings import Decoding, Input, Running
-from t5_finetune.training import history
+from t5_finetune.runs import history
+from t5_finetune.settings.data import Input
+from t5_finetune.settings.decoding import Decoding
+from t5_finetune.settings.jobs import Finetune
+from t5_finetune.settings.running import Running
 
 MARKUP = "<script>alert('x')</script>"
 
@@ -156,7 +159,7 @@ def test_inspect_counts_and_tokenizes_only_once(tmp_path, words, capsys, monkeyp
     assert (found["rows"], found["duplicates"], found["valid"]["overlap"]) == (3, 1, 3)
     assert (found["source"]["cut"], found["source"]["unknown"], found["source"]["longest"]) == (1 / 3, 1 / 17, 7)
     assert "line 3" in found["notes"][0]
-    monkeypatch.setattr("t5_finetune.text.word_piece.WordPiece.ids", None)
+    monkeypatch.setattr("t5_finetune.text.tokenizers.word_piece.WordPiece.ids", None)
     assert call(*arguments) == 0 and json.loads(capsys.readouterr().out)["source"] == found["source"]
     assert call("inspect", tmp_path / "a.tsv") == 0 and "characters: mean 7, longest 9" in capsys.readouterr().out
 

@@ -7,7 +7,7 @@ from support import placed, random_examples, small_checkpoint
 
 from t5_finetune import UserError
 from t5_finetune.feed.layout import padded
-from t5_finetune.settings import Decoding
+from t5_finetune.settings.decoding import Decoding
 
 pytestmark = pytest.mark.both_backends
 

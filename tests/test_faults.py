@@ -164,7 +164,7 @@ def test_a_loss_that_stays_infinite_stops_the_run_and_reaches_no_checkpoint(job,
 
 
 def test_the_checkpoint_is_saved_before_it_is_scored(job, tmp_path, monkeypatch):
-    monkeypatch.setattr("t5_finetune.training.run.score", None)
+    monkeypatch.setattr("t5_finetune.runs.run.score", None)
     with pytest.raises(TypeError):
         run(job(tmp_path, "--validate-every", 1))
     assert json.loads((tmp_path / "last/state.json").read_text())["step"] == 1

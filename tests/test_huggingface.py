@@ -12,7 +12,8 @@ from support import DEMO, needs, placed, reference, saved, small_checkpoint
 
 from t5_finetune import UserError, load_model, load_pairs, load_tokenizer
 from t5_finetune.cli.main import run
-from t5_finetune.settings import Decoding, Loading
+from t5_finetune.settings.decoding import Decoding
+from t5_finetune.settings.loading import Loading
 from t5_finetune.weights import huggingface
 from t5_finetune.weights.load import load_checkpoint
 

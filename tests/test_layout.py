@@ -8,8 +8,8 @@ from t5_finetune.feed.layout import lay_out, lengths_of, without_start
 from t5_finetune.feed.planner import Planner
 from t5_finetune.feed.survey import hold_out
 from t5_finetune.model.config import ModelConfig
-from t5_finetune.settings import Reading
-from t5_finetune.text.pairs import PairFile
+from t5_finetune.settings.data import Reading
+from t5_finetune.text.reading.pairs import PairFile
 
 CONFIG = ModelConfig.of_size("tiny", 99).changed(start_id=98)
 IDS = st.lists(st.integers(1, 97), min_size=1, max_size=40).map(np.array)

@@ -5,7 +5,8 @@ import pytest
 from support import needs, originals, placed, reference, small_checkpoint
 
 from t5_finetune.model.config import ModelConfig
-from t5_finetune.settings import Recipe
+from t5_finetune.model.parameters import parameters_of
+from t5_finetune.settings.training import Recipe
 
 CHECKPOINT = small_checkpoint(heads=2)
 
@@ -49,7 +50,9 @@ def test_state_beside_adamws_on_mt5_small(kind, most):
 
     def size(name):
         optimizer = OPTIMIZERS[name](Recipe(optimizer=name), config)
-        return sum(math.prod(slot) for item in config.shapes().items() for slot in optimizer.slots(*item).values())
+        return sum(
+            math.prod(slot) for n, p in parameters_of(config).items() for slot in optimizer.slots(n, p.shape).values()
+        )
 
     assert size(kind) <= most * size("adamw")
     assert OPTIMIZERS["adam-mini"](Recipe(), config).slots("encoder.0.self.query", (512, 384))["square"] == (1, 6)

@@ -14,9 +14,9 @@ from t5_finetune import UserError, load_pairs, pseudo_summaries
 from t5_finetune.cli.main import run
 from t5_finetune.feed import corpus_feed
 from t5_finetune.feed.encoded import Encoder
-from t5_finetune.settings import CorpusReading
-from t5_finetune.text.corpus import Corpus
+from t5_finetune.settings.data import CorpusReading
 from t5_finetune.text.pseudo_summary import select
+from t5_finetune.text.reading.corpus import Corpus
 from t5_finetune.text.span_corruption import corrupt
 
 PASSAGES = (DEMO / "corpus.txt").read_text(encoding="utf-8").splitlines()
@@ -130,7 +130,7 @@ def test_an_epoch_is_the_shuffled_corpus_without_validation_and_resumes_anywhere
 
 
 def test_the_command_writes_the_pairs_in_order_with_workers_too(tmp_path, monkeypatch):
-    monkeypatch.setattr("t5_finetune.cli.data.TASK_CHARACTERS", 500)
+    monkeypatch.setattr("t5_finetune.jobs.data.TASK_CHARACTERS", 500)
     monkeypatch.setattr(corpus_feed, "TASK_CHARACTERS", 500)
     arguments = ["pseudo-summaries", "--corpus", str(DEMO / "corpus.txt"), "--output", str(tmp_path / "pairs.jsonl")]
     assert run([*arguments, "--workers", "2"]) == 0

@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 from support import DEMO, shared
 
 from t5_finetune import UserError, load_pairs
-from t5_finetune.settings import Reading
-from t5_finetune.text.pairs import PairFile
-from t5_finetune.text.text_file import MAX_RECORD
+from t5_finetune.settings.data import Reading
+from t5_finetune.text.reading.pairs import PairFile
+from t5_finetune.text.reading.text_file import MAX_RECORD
 
 DOCUMENTS = (DEMO / "corpus.txt").read_text(encoding="utf-8").splitlines()
 PAIRS = [

@@ -9,7 +9,7 @@ from support import DEMO, originals, read_lines, reference, shared
 
 from t5_finetune import load_pairs, load_tokenizer
 from t5_finetune.text.pseudo_summary import _chinese_pieces
-from t5_finetune.text.word_piece import WordPiece
+from t5_finetune.text.tokenizers.word_piece import WordPiece
 
 
 def test_the_originals_ids_on_its_vocabulary():

@@ -15,7 +15,7 @@ from t5_finetune.feed.layout import Shape, lay_out, lengths_of, padded
 from t5_finetune.feed.planner import Planner
 from t5_finetune.feed.updates import Update
 from t5_finetune.model.config import ModelConfig
-from t5_finetune.settings import Recipe
+from t5_finetune.settings.training import Recipe
 
 pytestmark = pytest.mark.both_backends
 

@@ -6,7 +6,7 @@ from support import DEMO, placed, saved, shared, small_checkpoint
 
 from t5_finetune import UserError, load_model, load_pairs, load_tokenizer
 from t5_finetune.cli.main import run
-from t5_finetune.settings import Loading
+from t5_finetune.settings.loading import Loading
 from t5_finetune.weights import vocabulary
 from t5_finetune.weights.load import load_checkpoint
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from t5_finetune.errors import UserError, reading
-from t5_finetune.settings import Settings, flag
+from t5_finetune.settings.base import Settings, flag
 
 
 class _Parser(argparse.ArgumentParser):

@@ -27,7 +27,7 @@ def _dispatch(arguments: list[str]) -> None:
         if arguments[: len(words)] == words:
             settings = parse(f"t5-finetune {name}", kind, arguments[len(words) :])
             module, _, attribute = function.partition(":")
-            getattr(importlib.import_module(f"t5_finetune.cli.{module}"), attribute)(settings)
+            getattr(importlib.import_module(f"t5_finetune.jobs.{module}"), attribute)(settings)
             return
     if not arguments or {"-h", "--help"} & set(arguments):
         print(_overview())

@@ -20,8 +20,9 @@ from t5_finetune.feed.updates import batched
 from t5_finetune.model.attention import padded_side
 from t5_finetune.model.loss import batch_totals
 from t5_finetune.model.t5 import T5, Weights, logits
-from t5_finetune.settings import Decoding, Input
-from t5_finetune.text.tokenizer import Tokenizer
+from t5_finetune.settings.data import Input
+from t5_finetune.settings.decoding import Decoding
+from t5_finetune.text.tokenizers.base import Tokenizer
 
 Tensor = Any
 

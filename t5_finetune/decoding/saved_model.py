@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from t5_finetune.engines.tensorflow_runtime import configure, tf  # isort: skip (before Keras, to keep it quiet)
+from t5_finetune.machine.tensorflow import configure, tf  # isort: skip (before Keras, to keep it quiet)
 from t5_finetune.decoding.predictor import generate_ids, hypotheses
 from t5_finetune.model.t5 import T5
 from t5_finetune.weights.checkpoint import Checkpoint

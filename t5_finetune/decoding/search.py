@@ -12,7 +12,7 @@ from keras import ops
 
 from t5_finetune.model.attention import MASKED
 from t5_finetune.model.dropout import uniform
-from t5_finetune.settings import Decoding
+from t5_finetune.settings.decoding import Decoding
 
 Tensor = Any
 State = dict[str, Any]

@@ -6,9 +6,9 @@ import os
 import sys
 
 from t5_finetune.engines.base import Engine
-from t5_finetune.engines.hardware import allow_float8_kernels
 from t5_finetune.errors import UserError
-from t5_finetune.settings import Devices
+from t5_finetune.machine.hardware import allow_float8_kernels
+from t5_finetune.settings.training import Devices
 
 
 def choose_backend(backend: str | None) -> str:

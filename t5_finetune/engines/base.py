@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
-from t5_finetune.engines.cluster import Cluster
-from t5_finetune.settings import Memory
+from t5_finetune.machine.cluster import Cluster
+from t5_finetune.settings.training import Memory
 
 Tensor = Any
 Tree = Any  # nested dicts of tensors

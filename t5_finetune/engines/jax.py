@@ -12,11 +12,11 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from t5_finetune.engines.base import Engine, Rule, Stepper, Tensor, Totals, Tree, Variables
-from t5_finetune.engines.cluster import JOIN_SECONDS, Cluster, described
-from t5_finetune.engines.hardware import choose_gpus, compile_cache, reuse_freed_memory, wants_gpus
 from t5_finetune.engines.jax_step import AXIS, JaxStepper, first_of_each
 from t5_finetune.errors import UserError
-from t5_finetune.settings import Devices, Memory
+from t5_finetune.machine.cluster import JOIN_SECONDS, Cluster, described
+from t5_finetune.machine.hardware import choose_gpus, compile_cache, reuse_freed_memory, wants_gpus
+from t5_finetune.settings.training import Devices, Memory
 
 
 class _Cluster(Cluster):

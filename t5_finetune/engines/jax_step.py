@@ -11,7 +11,7 @@ from jax.sharding import Mesh, NamedSharding, SingleDeviceSharding
 from jax.sharding import PartitionSpec as P
 
 from t5_finetune.engines.base import Rule, Stepper, Tensor, Totals, Tree, Variables
-from t5_finetune.settings import Memory
+from t5_finetune.settings.training import Memory
 
 AXIS = "replica"
 _FEW_ALL_REDUCES = {"xla_gpu_all_reduce_combine_threshold_bytes": 2**30}

@@ -8,13 +8,13 @@ from functools import cache
 from typing import Any
 
 from t5_finetune.engines.base import Engine, Rule, Stepper, Tensor, Totals, Tree, Variables
-from t5_finetune.engines.cluster import Cluster, described
-from t5_finetune.engines.hardware import choose_gpus, cpu_features, wants_gpus
 from t5_finetune.engines.tensorflow_layers import pullback, traced_once
-from t5_finetune.engines.tensorflow_runtime import configure, graph, read, tf
 from t5_finetune.engines.tensorflow_step import DividedStepper, MirroredStepper
 from t5_finetune.errors import UserError
-from t5_finetune.settings import Devices, Memory
+from t5_finetune.machine.cluster import Cluster, described
+from t5_finetune.machine.hardware import choose_gpus, cpu_features, wants_gpus
+from t5_finetune.machine.tensorflow import configure, graph, read, tf
+from t5_finetune.settings.training import Devices, Memory
 
 
 class _Cluster(Cluster):

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from t5_finetune.engines.base import Tensor
-from t5_finetune.engines.tensorflow_runtime import read, tf
+from t5_finetune.machine.tensorflow import read, tf
 
 
 def pullback(function: Callable, arguments: list[Tensor], upstream: Tensor) -> Sequence[Tensor]:

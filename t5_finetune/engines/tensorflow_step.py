@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from t5_finetune.engines.base import Rule, Stepper, Tensor, Totals, Tree, Variables
-from t5_finetune.engines.tensorflow_runtime import graph, read, tf
+from t5_finetune.machine.tensorflow import graph, read, tf
 
 
 def _assign(variables: Tree, values: Tree) -> None:

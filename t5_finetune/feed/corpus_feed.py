@@ -15,14 +15,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from t5_finetune.engines.cluster import Cluster
 from t5_finetune.errors import UserError
 from t5_finetune.feed.encoded import Encoder
 from t5_finetune.feed.layout import Example, lengths_of
 from t5_finetune.feed.survey import SIDES, length_figures
 from t5_finetune.feed.updates import Update, batched
-from t5_finetune.text.corpus import Corpus, Place
+from t5_finetune.machine.cluster import Cluster
 from t5_finetune.text.pseudo_summary import pseudo_summaries
+from t5_finetune.text.reading.corpus import Corpus, Place
 from t5_finetune.text.span_corruption import corrupt
 from t5_finetune.workers import default_workers, parallel_map
 

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from t5_finetune.engines.tensorflow_runtime import configure, tf
 from t5_finetune.errors import UserError
 from t5_finetune.feed.generator import as_example
 from t5_finetune.feed.layout import padded
 from t5_finetune.feed.updates import batched
+from t5_finetune.machine.tensorflow import configure, tf
 
 
 def to_dataset(examples: Iterable[Any], batch_size: int, count: int | None) -> Any:

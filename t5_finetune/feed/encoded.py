@@ -16,9 +16,9 @@ from filelock import FileLock
 from t5_finetune.console import say
 from t5_finetune.feed.layout import Example
 from t5_finetune.files import cache_folder, checksum, replacing_folder
-from t5_finetune.settings import Lengths
-from t5_finetune.text.pairs import PairFile
-from t5_finetune.text.tokenizer import Tokenizer
+from t5_finetune.settings.data import Lengths
+from t5_finetune.text.reading.pairs import PairFile
+from t5_finetune.text.tokenizers.base import Tokenizer
 from t5_finetune.workers import default_workers, parallel_map
 
 _CACHE_VERSION = 1  # rises whenever a file could read or tokenize differently

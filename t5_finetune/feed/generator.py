@@ -7,7 +7,7 @@ import numpy as np
 
 from t5_finetune.errors import UserError
 from t5_finetune.feed.layout import Example
-from t5_finetune.text.tokenizer import Tokenizer
+from t5_finetune.text.tokenizers.base import Tokenizer
 
 
 def epoch_order(count: int, seed: int, epoch: int) -> np.ndarray:

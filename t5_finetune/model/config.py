@@ -1,4 +1,4 @@
-"""A model's architecture, and the names and shapes of its weights. Imports no Keras."""
+"""A model's architecture. Imports no Keras."""
 
 from typing import Any, Literal
 
@@ -25,6 +25,8 @@ class ModelConfig(BaseModel):
     norm_epsilon: float = 1e-6
     start_id: int = 0
     end_id: int = 1
+    pad_id: int = 0
+    bias_per_layer: bool = False  # UMT5 has a position bias in every layer, and T5 one in each stack
     # These separate bert4keras's function from Google's: see `as_function`.
     activation: Literal["relu", "gelu_tanh", "gelu_erf", "silu"] = "gelu_tanh"
     cross_position_bias: bool = False
@@ -56,24 +58,6 @@ class ModelConfig(BaseModel):
     def layers(self, stack: str) -> int:
         return self.encoder_layers if stack == "encoder" else self.decoder_layers
 
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        """Every weight. Kernels are [inputs, outputs]; the last part of a name is the weight's role."""
-        hidden, inner = self.hidden_dim, self.heads * self.head_dim
-        attention = {"norm": (hidden,), **dict.fromkeys(("query", "key", "value"), (hidden, inner))}
-        ffn = {"norm": (hidden,), **dict.fromkeys(("gate", "up") if self.gated else ("up",), (hidden, self.ffn_dim))}
-        attention["out"], ffn["down"] = (inner, hidden), (self.ffn_dim, hidden)
-        shapes: dict[str, tuple[int, ...]] = {"embedding": (self.vocab_size, hidden)}
-        for stack, parts in (("encoder", ("self", "ffn")), ("decoder", ("self", "cross", "ffn"))):
-            shapes[f"{stack}.position_bias"] = (self.position_buckets, self.heads)
-            for layer in range(self.layers(stack)):
-                for part in parts:
-                    for name, shape in (ffn if part == "ffn" else attention).items():
-                        shapes[f"{stack}.{layer}.{part}.{name}"] = shape
-            shapes[f"{stack}.norm"] = (hidden,)
-        if not self.tied:
-            shapes["output"] = (self.vocab_size, hidden)
-        return shapes
-
     def describe(self) -> str:
         return (
             f"width {self.hidden_dim}, {self.encoder_layers}+{self.decoder_layers} layers, "
@@ -83,7 +67,3 @@ class ModelConfig(BaseModel):
             f"cross-attention position bias {'on' if self.cross_position_bias else 'off'}; "
             f"start id {self.start_id}, end id {self.end_id}"
         )
-
-
-def role(name: str) -> str:
-    return name.rpartition(".")[2]

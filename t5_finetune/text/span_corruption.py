@@ -8,7 +8,7 @@ from functools import cache
 
 import numpy as np
 
-from t5_finetune.text.tokenizer import Tokenizer
+from t5_finetune.text.tokenizers.base import Tokenizer
 
 _DENSITY = 0.15
 _MEAN_SPAN = 3

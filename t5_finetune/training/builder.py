@@ -1,14 +1,14 @@
 """Makes a model on its devices. Importing this does not import Keras, so the backend is still open."""
 
-import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from t5_finetune.engines import start_engine
 from t5_finetune.engines.base import Engine
 from t5_finetune.errors import UserError
-from t5_finetune.settings import Building, Predicting
-from t5_finetune.text.tokenizer import Tokenizer
+from t5_finetune.model.parameters import parameters_of
+from t5_finetune.settings.training import Building, Predicting
+from t5_finetune.text.tokenizers.base import Tokenizer
 from t5_finetune.weights.checkpoint import Checkpoint
 from t5_finetune.weights.load import load_checkpoint
 
@@ -27,7 +27,7 @@ def place(checkpoint: Checkpoint, engine: Engine, settings: Building | Predictin
     with engine.scope():
         model = T5Model(checkpoint, engine, full, training)
     if training:
-        sizes = {name: math.prod(shape) for name, shape in checkpoint.config.shapes().items()}
+        sizes = {name: parameter.size for name, parameter in parameters_of(checkpoint.config).items()}
         model.optimizer.allocate(lambda name: engine.state_scope(name, sizes, full))
     return model
 

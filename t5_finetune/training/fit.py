@@ -14,7 +14,7 @@ from t5_finetune.feed.generator import DataGenerator, as_example
 from t5_finetune.feed.layout import Example, lengths_of
 from t5_finetune.feed.planner import Planner
 from t5_finetune.feed.updates import Update, batched
-from t5_finetune.settings import Input
+from t5_finetune.settings.data import Input
 from t5_finetune.training.result import Result
 
 _PLANNING_BATCHES = 64

@@ -17,10 +17,13 @@ from t5_finetune.engines.base import Engine
 from t5_finetune.errors import UserError
 from t5_finetune.files import new_folder, replacing_folder
 from t5_finetune.model.config import ModelConfig
+from t5_finetune.model.parameters import parameters_of
 from t5_finetune.model.t5 import T5
-from t5_finetune.settings import Building, Decoding, Devices, Input, Memory, Predicting, Recipe
-from t5_finetune.text.sentence_piece import SentencePiece
-from t5_finetune.text.word_piece import WordPiece
+from t5_finetune.settings.data import Input
+from t5_finetune.settings.decoding import Decoding
+from t5_finetune.settings.training import Building, Devices, Memory, Predicting, Recipe
+from t5_finetune.text.tokenizers.sentence_piece import SentencePiece
+from t5_finetune.text.tokenizers.word_piece import WordPiece
 from t5_finetune.training.builder import place
 from t5_finetune.training.fit import evaluate, fit
 from t5_finetune.training.optimizers import OPTIMIZERS, Optimizer
@@ -40,7 +43,7 @@ class T5Model(keras.Model):
         self.engine, self.settings = engine, settings
         self.config, self.tokenizer = checkpoint.config, checkpoint.tokenizer
         self.input_settings, self.decoding = checkpoint.input, checkpoint.decoding
-        for name, shape in self.config.shapes().items():
+        for name, (shape, _, _) in parameters_of(self.config).items():
             value = checkpoint.tensors.get(name)
             initializer = "zeros" if value is None else lambda shape, dtype, value=value: ops.convert_to_tensor(value)
             self.add_weight(shape, initializer, "float32", name=name, autocast=False)

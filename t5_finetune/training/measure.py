@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from t5_finetune.feed.updates import Update
-from t5_finetune.settings import Building
+from t5_finetune.settings.training import Building
 from t5_finetune.training.result import OutOfMemory
 from t5_finetune.weights.load import load_checkpoint
 from t5_finetune.workers import WorkerDied, parallel_map

@@ -10,12 +10,17 @@ import keras
 from keras import ops
 
 from t5_finetune.errors import UserError
-from t5_finetune.model.config import ModelConfig, role
-from t5_finetune.settings import Recipe
+from t5_finetune.model.config import ModelConfig
+from t5_finetune.model.parameters import parameters_of
+from t5_finetune.settings.training import Recipe
 
 Tensor = Any
 Tensors = dict[str, Tensor]
 _UNDECAYED = ("norm", "position_bias")
+
+
+def role(name: str) -> str:
+    return name.rpartition(".")[2]
 
 
 def schedule_factor(recipe: Recipe, step: int, total: int | None) -> float:
@@ -44,7 +49,7 @@ class Optimizer(keras.optimizers.Optimizer):
 
     def allocate(self, scope: Callable[[str], AbstractContextManager]) -> None:
         """Make each weight's state inside scope(its name)."""
-        for name, whole in self.architecture.shapes().items():
+        for name, (whole, _, _) in parameters_of(self.architecture).items():
             with scope(name):
                 self._slots += [
                     self.add_variable(s, name=f"{name}.{slot}") for slot, s in self.slots(name, whole).items()

@@ -11,14 +11,14 @@ import psutil
 
 from t5_finetune.console import say
 from t5_finetune.engines.base import Engine, Variables
-from t5_finetune.engines.hardware import float8_products
 from t5_finetune.errors import UserError
 from t5_finetune.feed.layout import Batch, Shape, lay_out, lengths_of, without_start
 from t5_finetune.feed.planner import Planner
 from t5_finetune.feed.updates import Update
+from t5_finetune.machine.hardware import float8_products
 from t5_finetune.model.loss import batch_totals
 from t5_finetune.model.t5 import T5
-from t5_finetune.settings import Memory
+from t5_finetune.settings.training import Memory
 from t5_finetune.training.optimizers import Optimizer, schedule_factor
 from t5_finetune.training.result import InputFailed, OutOfMemory, Result
 from t5_finetune.workers import prefetch

@@ -9,9 +9,10 @@ import h5py
 import numpy as np
 
 from t5_finetune.errors import UserError, reading
-from t5_finetune.model.config import ModelConfig, role
-from t5_finetune.text.tokenizer import Tokenizer
-from t5_finetune.text.word_piece import WordPiece
+from t5_finetune.model.config import ModelConfig
+from t5_finetune.model.parameters import parameters_of
+from t5_finetune.text.tokenizers.base import Tokenizer
+from t5_finetune.text.tokenizers.word_piece import WordPiece
 from t5_finetune.weights.checkpoint import Checkpoint, Naming, Tensors, give_all, take_all, with_output_scale
 from t5_finetune.weights.huggingface import layer_path
 from t5_finetune.weights.native import read_json
@@ -28,12 +29,13 @@ def _naming(config: ModelConfig, rms_names: bool = False) -> Naming:
     for stack in ("encoder", "decoder"):
         naming[f"{stack}.norm"] = f"{stack}/{'rms_norm' if rms_names else 'final_layer_norm'}/scale", False
         naming[f"{stack}.position_bias"] = f"{stack}/block_000/layer_000/SelfAttention/relative_attention_bias", True
-    for name in config.shapes().keys() - naming.keys():
+    parameters = parameters_of(config)
+    for name in parameters.keys() - naming.keys():
         path = "{}/block_{:03}/layer_{:03}/{}".format(*layer_path(name, config)).replace(".", "/")
-        if role(name) == "norm":
+        if parameters[name].role == "norm":
             path = (path.replace("layer_norm", "rms_norm") if rms_names else path) + "/scale"
-        naming[name] = path + "/kernel" * (".ffn." in name and role(name) != "norm"), False
-    return {name: naming[name] for name in config.shapes()}
+        naming[name] = path + "/kernel" * (".ffn." in name and parameters[name].role != "norm"), False
+    return {name: naming[name] for name in parameters}
 
 
 def _from_layers(layers: dict[str, list[np.ndarray]]) -> Tensors:
@@ -75,7 +77,7 @@ def _read_hdf5(path: Path) -> Tensors:
 
 def _read_tensorflow(prefix: Path) -> tuple[Tensors, bool]:
     """The weights, and whether Google's training state stood beside them."""
-    from t5_finetune.engines.tensorflow_runtime import tf
+    from t5_finetune.machine.tensorflow import tf
 
     reader = tf.train.load_checkpoint(str(prefix))
     names = list(reader.get_variable_to_shape_map())
@@ -158,7 +160,7 @@ def model_name(config: ModelConfig) -> str:
 
 
 def write(checkpoint: Checkpoint, folder: Path) -> None:
-    from t5_finetune.engines.tensorflow_runtime import tf
+    from t5_finetune.machine.tensorflow import tf
 
     config, tensors = (
         with_output_scale(checkpoint, True) if checkpoint.config.gated else (checkpoint.config, checkpoint.tensors)

@@ -7,9 +7,11 @@ import numpy as np
 import xxhash
 
 from t5_finetune.errors import UserError
-from t5_finetune.model.config import ModelConfig, role
-from t5_finetune.settings import Decoding, Input
-from t5_finetune.text.tokenizer import Tokenizer
+from t5_finetune.model.config import ModelConfig
+from t5_finetune.model.parameters import parameters_of
+from t5_finetune.settings.data import Input
+from t5_finetune.settings.decoding import Decoding
+from t5_finetune.text.tokenizers.base import Tokenizer
 
 Tensors = dict[str, np.ndarray]
 # Our name for a weight, to a format's name for it and whether the format stores it transposed.
@@ -57,7 +59,7 @@ def take_all(stored: Tensors, naming: Naming, config: ModelConfig, path: object)
     if spare := set(stored) - wanted:
         raise UserError(f"{path} has tensors that have no place in its architecture: {_some(spare)}.")
     tensors = {}
-    for name, shape in config.shapes().items():
+    for name, (shape, _, _) in parameters_of(config).items():
         theirs, transposed = naming[name]
         tensor = stored.pop(theirs)
         expected = shape[::-1] if transposed else shape
@@ -92,7 +94,7 @@ def random_tensors(config: ModelConfig, seed: int) -> Tensors:
     spreads["output"] = 1.0 if config.scale_output else hidden**-0.5
     return {
         name: np.ones(shape, np.float32)
-        if role(name) == "norm"
-        else random.standard_normal(shape, np.float32) * np.float32(spreads.get(role(name), shape[0] ** -0.5))
-        for name, shape in config.shapes().items()
+        if role == "norm"
+        else random.standard_normal(shape, np.float32) * np.float32(spreads.get(role, shape[0] ** -0.5))
+        for name, (shape, role, _) in parameters_of(config).items()
     }

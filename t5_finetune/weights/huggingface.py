@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 
 from t5_finetune.errors import UserError, reading
-from t5_finetune.model.config import ModelConfig, role
-from t5_finetune.settings import Decoding, Input
-from t5_finetune.text.tokenizer import Tokenizer
-from t5_finetune.text.word_piece import WordPiece
+from t5_finetune.model.config import ModelConfig
+from t5_finetune.model.parameters import parameters_of
+from t5_finetune.settings.data import Input
+from t5_finetune.settings.decoding import Decoding
+from t5_finetune.text.tokenizers.base import Tokenizer
+from t5_finetune.text.tokenizers.word_piece import WordPiece
 from t5_finetune.weights.checkpoint import Checkpoint, Naming, Tensors, give_all, take_all, with_output_scale
 from t5_finetune.weights.native import FORMAT_VERSION, check_version, read_json, read_tensors, write_tensors
 from t5_finetune.weights.torch_file import read_torch_file
@@ -61,8 +63,8 @@ def _naming(config: ModelConfig) -> Naming:
         )
     return {
         name: naming.get(name)
-        or ("{}.block.{}.layer.{}.{}.weight".format(*layer_path(name, config)), role(name) != "norm")
-        for name in config.shapes()
+        or ("{}.block.{}.layer.{}.{}.weight".format(*layer_path(name, config)), parameter.role != "norm")
+        for name, parameter in parameters_of(config).items()
     }
 
 

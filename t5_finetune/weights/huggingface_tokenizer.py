@@ -7,9 +7,9 @@ import tokenizers
 from tokenizers import decoders, normalizers
 
 from t5_finetune.console import say
-from t5_finetune.text.sentence_piece import SentencePiece
-from t5_finetune.text.tokenizer import Tokenizer
-from t5_finetune.text.word_piece import WordPiece
+from t5_finetune.text.tokenizers.base import Tokenizer
+from t5_finetune.text.tokenizers.sentence_piece import SentencePiece
+from t5_finetune.text.tokenizers.word_piece import WordPiece
 
 
 def _unigram(tokenizer: SentencePiece, vocab_size: int) -> tokenizers.Tokenizer:

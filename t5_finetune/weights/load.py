@@ -7,10 +7,10 @@ from pathlib import Path
 from t5_finetune.console import say
 from t5_finetune.errors import UserError, reading
 from t5_finetune.model.config import SIZES, ModelConfig
-from t5_finetune.settings import Loading
-from t5_finetune.text.sentence_piece import SentencePiece
-from t5_finetune.text.tokenizer import Tokenizer
-from t5_finetune.text.word_piece import WordPiece
+from t5_finetune.settings.loading import Loading
+from t5_finetune.text.tokenizers.base import Tokenizer
+from t5_finetune.text.tokenizers.sentence_piece import SentencePiece
+from t5_finetune.text.tokenizers.word_piece import WordPiece
 from t5_finetune.weights import bert4keras, huggingface, native
 from t5_finetune.weights.checkpoint import Checkpoint, random_tensors
 from t5_finetune.weights.hub import locate

@@ -12,7 +12,9 @@ import safetensors.numpy
 from t5_finetune.errors import UserError, reading
 from t5_finetune.files import checksum
 from t5_finetune.model.config import ModelConfig
-from t5_finetune.settings import Decoding, Input
+from t5_finetune.model.parameters import parameters_of
+from t5_finetune.settings.data import Input
+from t5_finetune.settings.decoding import Decoding
 from t5_finetune.weights.checkpoint import Checkpoint, Tensors, take_all
 
 FORMAT_VERSION = 1
@@ -87,6 +89,6 @@ def read(folder: Path) -> Checkpoint:
     with reading(folder / MANIFEST, "a model's manifest"):
         config = ModelConfig.model_validate(manifest["config"])
         saved = Input.parse(manifest["input"]), Decoding.parse(manifest["decoding"])
-    naming = {name: (name, False) for name in config.shapes()}
+    naming = {name: (name, False) for name in parameters_of(config)}
     tensors = take_all(read_tensors(folder / WEIGHTS), naming, config, folder)
     return Checkpoint(config, tensors, None, *saved, origin="a t5-finetune model")

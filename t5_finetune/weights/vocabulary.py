@@ -7,9 +7,9 @@ from dataclasses import replace
 import regex
 
 from t5_finetune.errors import UserError
-from t5_finetune.text.sentence_piece import SENTINELS, WORD_START, SentencePiece
-from t5_finetune.text.tokenizer import Tokenizer
-from t5_finetune.text.word_piece import WordPiece
+from t5_finetune.text.tokenizers.base import Tokenizer
+from t5_finetune.text.tokenizers.sentence_piece import SENTINELS, WORD_START, SentencePiece
+from t5_finetune.text.tokenizers.word_piece import WordPiece
 from t5_finetune.weights.checkpoint import Checkpoint
 
 _SPECIAL_SLOTS = 106  # [PAD] to <T>, in BERT's Chinese vocabulary and T5-PEGASUS's

@@ -1,0 +1,1 @@
+"""Whole jobs, each a function of its settings. The commands and the Python interface both call them."""

@@ -1,0 +1,125 @@
+"""The probe command."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from t5_finetune.console import say
+from t5_finetune.errors import UserError
+from t5_finetune.feed.encoded import EncodedPairs, Encoder
+from t5_finetune.files import replace_text
+from t5_finetune.settings.base import flag
+from t5_finetune.settings.data import Reading
+from t5_finetune.settings.jobs import Probe
+from t5_finetune.settings.training import Building
+from t5_finetune.text.reading.pairs import PairFile
+from t5_finetune.training.measure import Measurement, measure
+from t5_finetune.weights.load import tokenizer_of
+
+Choice = dict[str, Any]
+# These leave the run's result as it is, so the fastest of them can be chosen for the user.
+_EXACT: dict[str, Choice] = {
+    "plain": {},
+    "accumulate": {"accumulate": 4},
+    "remat": {"remat": True},
+    "shard": {"shard": True},
+    "offload": {"offload": True},
+}
+_INEXACT: dict[str, Choice] = {
+    "adam-mini": {"optimizer": "adam-mini"},
+    "adafactor": {"optimizer": "adafactor"},
+    "float8": {"precision": "float8"},
+}
+# Tried in turn if no single choice fits.
+_COMBINED: list[Choice] = [
+    {"remat": True, "accumulate": 4, "shard": True},
+    {"remat": True, "accumulate": 16, "shard": True, "offload": True},
+]
+
+
+def _flags(choice: Choice) -> str:
+    return " ".join(flag(name) + f" {value}" * (value is not True) for name, value in choice.items()) or "(plain)"
+
+
+def _lengths(settings: Probe) -> np.ndarray:
+    tokenizer = tokenizer_of(settings.model, settings)
+    if settings.train is None or tokenizer is None:
+        say("With no --train and tokenizer to go by, every example has the greatest lengths.")
+        return np.array([[settings.max_source_length, settings.max_target_length]])
+    encoder = Encoder.of(tokenizer, settings)
+    lengths = EncodedPairs(PairFile(settings.train, Reading.of(settings)), encoder).lengths
+    return np.random.default_rng(0).permutation(lengths)[:50_000]
+
+
+class _Trials:
+    def __init__(self, settings: Probe) -> None:
+        self._settings, self._lengths = settings, _lengths(settings)
+        self._base = Building.given_in(settings) | {"accumulate": settings.accumulate or 1}
+        self.fitting: list[tuple[Choice, Measurement]] = []
+        print(f"{'':34}{'examples/s':>11}{'tokens/s':>10}{'transfer':>10}{'held GB':>9}{'peak GB':>9}")
+
+    def run(self, choice: Choice, batch_size: int | None = None) -> Measurement | None:
+        settings, options = self._settings, Building.parse(self._base | choice)
+        found = measure(settings.model, options, self._lengths, batch_size or settings.batch_size, settings.steps)
+        row = "out of memory"
+        if found:
+            row = f"{found.examples_per_second:11.1f}{found.tokens_per_second:10,.0f}{found.transfer_share:10.0%}"
+            row += f"{found.held_bytes / 1e9:9.2f}{found.peak_bytes / 1e9:9.2f}"
+            if found.peak_bytes <= 1e9 * (settings.memory_limit or float("inf")):
+                self.fitting.append((choice, found))
+            else:
+                row += "  over the limit"
+        print(f"{_flags(choice):34}{row}", flush=True)
+        return found
+
+
+def _scaling(settings: Probe, trials: _Trials) -> None:
+    """--batch-size on each device, so that every device has the same work however many there are."""
+    if not (everyone := trials.run({})):
+        raise UserError("The batch does not fit. Run probe without --scaling first.")
+    gpus = settings.gpus.split(",") if settings.gpus != "all" else [str(n) for n in range(everyone.replicas)]
+    rates = {}
+    for count in sorted({min(2**power, everyone.replicas) for power in range(7)}):
+        devices = {"gpus": ",".join(gpus[:count])} if everyone.on_gpu else {"cpu_replicas": count}
+        if found := trials.run(devices, count * settings.batch_size):
+            rates[count] = found.examples_per_second
+    for count, rate in rates.items() if 1 in rates else ():
+        print(f"{count} device(s): {rate / rates[1]:.2f} times one, {rate / rates[1] / count:.0%} of perfect scaling")
+
+
+def probe(settings: Probe) -> None:
+    output = Path(settings.output)
+    if not settings.scaling and output.exists() and not settings.overwrite:
+        raise UserError(f"{output} already exists. Name another --output, or give --overwrite.")
+    if unknown := set(settings.choices) - {*_EXACT, *_INEXACT}:
+        raise UserError(f"--choices {min(unknown)}: choose from {', '.join(_EXACT | _INEXACT)}.")
+    trials = _Trials(settings)
+    if settings.scaling:
+        return _scaling(settings, trials)
+    replicas = None
+    for name, choice in (_EXACT | _INEXACT).items():
+        if name in (settings.choices or [name]) and not (name == "shard" and replicas == 1):
+            replicas = found.replicas if (found := trials.run(choice)) else replicas
+
+    def exact() -> list[tuple[Choice, Measurement]]:
+        return [trial for trial in trials.fitting if trial[0] not in _INEXACT.values()]
+
+    for choice in _COMBINED:
+        if not exact():
+            trials.run(choice)
+    if not trials.fitting:
+        raise UserError("Nothing fits. Try `t5-finetune vocab prune`, or a lower --max-source-length.")
+    choice, found = max(exact() or trials.fitting, key=lambda trial: trial[1].examples_per_second)
+    # The flags that the trials ran under belong to the result too.
+    given = settings.model_dump(
+        include={"backend", "precision", "remat", "shard", "offload", "accumulate"}, exclude_unset=True
+    )
+    lines = [
+        f"# From t5-finetune probe, for batches of {settings.batch_size} on {found.replicas} device(s):",
+        f"# {found.examples_per_second:.1f} examples a second, with a peak of {found.peak_bytes / 1e9:.2f} GB.",
+        *(f"{name} = {json.dumps(value)}" for name, value in (given | choice).items()),
+    ]
+    replace_text(output, "\n".join(lines) + "\n")
+    print(f"The fastest that fits is {_flags(choice)}. Use it with --config {output}")

@@ -1,0 +1,1 @@
+"""This machine's processors, cards and peers, and the import of TensorFlow."""

@@ -1,0 +1,251 @@
+"""A run: the trainer with logging, checkpoints, validation and stopping around it."""
+
+import math
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, closing, contextmanager
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from t5_finetune.console import Bar, say
+from t5_finetune.errors import UserError
+from t5_finetune.feed.layout import Example
+from t5_finetune.feed.updates import Feed, Update
+from t5_finetune.files import json_lines, replace_text
+from t5_finetune.machine.cluster import chiefs_word
+from t5_finetune.runs import history
+from t5_finetune.runs.board import Board
+from t5_finetune.runs.folder import RunFolder
+from t5_finetune.runs.progress import Progress
+from t5_finetune.runs.report import write_report
+from t5_finetune.settings.running import Running
+from t5_finetune.signals import stop_afterwards, stop_at_once
+from t5_finetune.text.reading.pairs import Record
+from t5_finetune.text.scores import Scores, score
+from t5_finetune.training.result import InputFailed, Result
+
+_REPORT_SECONDS = 120
+
+
+@dataclass(frozen=True)
+class Validation:
+    examples: Sequence[Example]
+    records: Sequence[Record] = ()  # if there are any, outputs are generated and scored
+    variant: str = "auto"
+
+
+def assess(
+    model: Any, data: Validation, batch_size: int
+) -> tuple[dict[str, float], Scores | None, list[dict[str, Any]]]:
+    """The figures, their scores in full, and a row for each prediction."""
+    figures = model.predictor.loss(data.examples, batch_size)
+    if not data.records or not math.isfinite(figures["loss"]):
+        return figures, None, []
+    outputs = model.generate([record.source for record in data.records], outputs=1)
+    scores = score(outputs, [record.references for record in data.records], data.variant)
+    rows = [
+        {"source": record.source, "references": record.references, "prediction": output, "rougeL": rouge}
+        for record, output, rouge in zip(data.records, outputs, scores.rows["rougeL"], strict=True)
+    ]
+    return figures | scores.values, scores, rows
+
+
+class Run:
+    def __init__(
+        self,
+        folder: RunFolder,
+        settings: Running,
+        feed: Feed,
+        validation: Validation,
+        progress: Progress,
+        about: dict[str, Any],
+    ) -> None:
+        """`about` is what the report says of the model and the data. `settings.epochs` is None for no limit."""
+        self.folder, self.settings, self.feed, self.validation = folder, settings, feed, validation
+        self.progress, self.about = progress, about
+        limits = [
+            settings.max_steps,
+            settings.epochs and feed.steps_per_epoch and settings.epochs * feed.steps_per_epoch,
+        ]
+        self.total = min(filter(None, limits), default=None)
+        self._saved = self._reported = time.monotonic()
+        self._mark = time.perf_counter()
+        self._figures = ""
+        self._late: Result | None = None
+
+    def _share_done(self, step: int, epochs: float) -> float:
+        settings = self.settings
+        return max(step / (settings.max_steps or math.inf), epochs / (settings.epochs or math.inf))
+
+    def _validates_after(self, result: Result) -> bool:
+        step, epochs = result.step, result.update.epochs
+        return (
+            self._share_done(step, epochs) >= 1
+            or epochs % 1 == 0
+            or step % (self.settings.validate_every or math.inf) == 0
+        )
+
+    def _validation_owed(self) -> bool:
+        made = any(line["step"] == self.progress.step and "valid_loss" in line for line in self.folder.lines)
+        return not made and (
+            self.progress.validation_due or self._share_done(self.progress.step, self.progress.epochs) >= 1
+        )
+
+    def _ended(self) -> bool:
+        reached = self._share_done(self.progress.step, self.progress.epochs) >= 1
+        return reached or history.reason_to_stop(self.folder.lines, self.settings) is not None
+
+    @property
+    def complete(self) -> bool:
+        return self._ended() and not self._validation_owed()
+
+    def _spend(self, on: str) -> None:
+        """Put the time since the last call down to one thing."""
+        self._mark, before = time.perf_counter(), self._mark
+        self.progress.spend(on, self._mark - before)
+
+    def _updates(self) -> Iterator[Update]:
+        for step, update in enumerate(self.feed.updates(self.progress.position), self.progress.step + 1):
+            yield update
+            if self._share_done(step, update.epochs) >= 1:
+                return
+
+    def _log(self, figures: dict[str, Any]) -> None:
+        progress = self.progress
+        self.folder.log({"step": progress.step, "epoch": round(progress.epochs, 4), **figures})
+        self._board.add(self.folder.lines[-1:])
+
+    def _account(self, result: Result, first: bool, closes_line: bool) -> None:
+        self._trainer.check(result)
+        self._spend("starting and compiling" if first else "compute")
+        self.progress.add(result, timed=not first)
+        self._figures = self.progress.figures()
+        if closes_line or result.step % self.settings.log_every == 0:
+            self._log(self.progress.close_line(result))
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            kept = f"The checkpoint in {self.folder.last} is whole; the" if self.folder.last.exists() else "The"
+            raise UserError(
+                f"Cannot write to {self.folder.path}: {error.strerror or error}. "
+                f"{kept} same command goes on once there is room."
+            ) from error
+
+    def _save(self) -> None:
+        state = {name: variable.numpy() for name, variable in self._model.optimizer.state.items()}
+        self.folder.save_last(self._model.checkpoint(), state, asdict(self.progress))
+        self._saved = time.monotonic()
+        self._spend("saving")
+
+    def _validate(self) -> None:
+        folder, step = self.folder, self.progress.step
+        figures, scores, rows = assess(self._model, self.validation, self.settings.batch_size)
+        if not math.isfinite(figures["loss"]):
+            raise UserError(f"The validation loss at step {step:,} is not finite. Try a lower --learning-rate.")
+        self._spend("validating")
+        line: dict[str, Any] = {f"valid_{name}": value for name, value in figures.items()}
+        line |= {"elapsed": sum(self.progress.seconds.values())} | ({"variant": scores.variant} if scores else {})
+        leader = history.best([*folder.lines, {"step": step, **line}], self.settings)
+        is_best = leader is not None and leader["step"] == step
+        # The line comes last: a run that dies before it validates again.
+        if is_best:
+            folder.save_best(self._model.checkpoint())
+        if rows:
+            replace_text(folder.path / ("predictions.jsonl" if step else "predictions_before.jsonl"), json_lines(rows))
+        self._log(line)
+        shown = f"  {scores}" if scores else f"  accuracy {figures['accuracy']:.3f}"
+        say(
+            f"Step {step:,}, epoch {self.progress.epochs:.3g}: "
+            f"validation loss {figures['loss']:.4f}{shown}{'  best' * is_best}"
+        )
+        self._spend("saving")
+        self.report()
+
+    def report(self) -> None:
+        write_report(self.folder, self.settings, self.about, self.progress.seconds)
+        self._reported = time.monotonic()
+        self._spend("saving")
+
+    def _loop(self, results: Iterator[Result], signals: list[int], bar: Bar) -> None:
+        settings, first_step = self.settings, self.progress.step + 1
+        for result in results:
+            step, epochs = result.step, result.update.epochs
+            share, validate = self._share_done(step, epochs), self._validates_after(result)
+            save = validate or bool(signals) or step % (settings.save_every or math.inf) == 0
+            save = save or time.monotonic() - self._saved > 60 * settings.save_minutes
+            # Results are read one update late, so that the device has work queued, unless it must pause anyway.
+            if self._late:
+                self._account(self._late, False, False)
+            self._late = None if save or step == first_step else result
+            if self._late is None:
+                self._account(result, step == first_step, validate)
+            bar.show(min(share, 1.0), self._figures)
+            if save:
+                self.progress.validation_due = validate
+                self._save()
+                if signals:
+                    say(f"Saved step {step:,}. The same command goes on from there.")
+                    return
+            if validate:
+                with stop_at_once():
+                    self._validate()
+                if self._verdict():
+                    return
+            elif time.monotonic() - self._reported > _REPORT_SECONDS:
+                self.report()
+
+    def _verdict(self) -> bool:
+        """Whether the run ends here. In a cluster, all go by the chief's word."""
+        return chiefs_word(self._model.engine.cluster, self._ended())
+
+    def _begin(self, model: Any) -> None:
+        self._model, self._trainer = model, model.make_trainer()
+        if self.progress.step:
+            saved = self.folder.optimizer_state()
+            for name, variable in model.optimizer.state.items():
+                variable.assign(saved.pop(name))
+            say(f"Resuming after step {self.progress.step:,}.")
+
+    def _results(self) -> AbstractContextManager[Iterator[Result]]:
+        planner = self._trainer.plan(self.feed.lengths, self.settings.batch_size, self.total, self.feed.longest)
+        return closing(self._trainer.run(self._updates(), planner, self.progress.step, self.total))
+
+    def follow(self, model: Any) -> None:
+        """Train as a worker other than the chief: the same updates, and nothing written."""
+        self._begin(model)
+        if self._verdict():
+            return
+        asked, cluster = False, model.engine.cluster
+        with self._results() as results, stop_afterwards() as signals:
+            for result in results:
+                self._trainer.check(result)
+                if signals and not asked:  # the chief saves and ends, which ends the others
+                    asked = True
+                    cluster.ask_chief_to_stop()
+                if self._validates_after(result) and self._verdict():
+                    return
+
+    def train(self, model: Any) -> None:
+        self._begin(model)
+        progress = self.progress
+        with self._writing():
+            self._board = Board(self.folder.path / "tensorboard", self.folder.lines)
+            self._spend("starting and compiling")
+            if self._validation_owed() or (self.settings.validate_first and not progress.step):
+                self._validate()
+            if self._verdict():
+                return
+            with self._results() as results, Bar("Training") as bar, stop_afterwards() as signals:
+                try:
+                    self._loop(results, signals, bar)
+                except InputFailed as error:
+                    if self._late:
+                        self._account(self._late, False, False)
+                    if not progress.step:
+                        raise
+                    progress.validation_due = False
+                    self._save()
+                    raise UserError(f"{error} Step {progress.step:,} is saved.") from error

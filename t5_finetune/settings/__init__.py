@@ -1,0 +1,1 @@
+"""Typed, validated settings. Each field is a flag, a config key and a Python keyword."""

@@ -1,0 +1,69 @@
+"""Devices, memory and the recipe."""
+
+from typing import Any, Literal, Self
+
+from pydantic import field_validator, model_validator
+
+from t5_finetune.settings.base import Settings, option
+from t5_finetune.settings.loading import Loading
+
+
+class Devices(Settings):
+    """Devices"""
+
+    gpus: str = option("all", "all, none, or GPU numbers such as 0,2")
+    cpu_replicas: int | None = option(None, "use this many logical CPU devices in place of GPUs", ge=1, le=64)
+    backend: Literal["tensorflow", "jax"] | None = option(None, "the engine (default: tensorflow)")
+    precision: Literal["auto", "bfloat16", "float32", "float8"] = option(
+        "auto", "auto trains in mixed_bfloat16 where the hardware has it, and predicts in float32"
+    )
+
+    @property
+    def predicting_precision(self) -> str:
+        """Float32 unless asked for otherwise, so that a run's scores are those of `evaluate`."""
+        return "bfloat16" if self.precision == "bfloat16" else "float32"
+
+    @field_validator("gpus", mode="before")
+    @classmethod
+    def _check_gpus(cls, value: Any) -> str:
+        text = ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value).lower().replace(" ", "")
+        numbers = text.split(",")
+        if text not in ("all", "none") and not (all(map(str.isdecimal, numbers)) and len(set(numbers)) == len(numbers)):
+            raise ValueError("give all, none, or different GPU numbers such as 0,2")
+        return text
+
+    @model_validator(mode="after")
+    def _one_kind_of_device(self) -> Self:
+        if self.cpu_replicas and self.gpus not in ("all", "none"):
+            raise ValueError("--cpu-replicas takes the place of GPUs, so it cannot go with GPU numbers")
+        return self
+
+
+class Memory(Settings):
+    """Fitting in memory"""
+
+    accumulate: int | None = option(None, "passes that make up one update (default: as few as fit)", ge=1)
+    remat: bool = option(False, "recompute each layer in the backward pass instead of storing its activations")
+    shard: bool = option(False, "divide optimizer state among a machine's replicas; on JAX, weights and gradients too")
+    offload: bool = option(False, "keep optimizer state in host memory, and compute the update there")
+
+
+class Recipe(Settings):
+    """The recipe"""
+
+    optimizer: Literal["adamw", "adam-mini", "adafactor"] = option("adamw", "the optimizer")
+    learning_rate: float = option(3e-4, "the peak learning rate", ge=0, le=1e30)
+    warmup_steps: int = option(0, "updates over which the rate rises to its peak", ge=0)
+    schedule: Literal["constant", "linear", "cosine", "rsqrt"] = option("constant", "the rate after warm-up")
+    weight_decay: float = option(0.0, "decoupled decay, on all but norms and position biases", ge=0)
+    clip_norm: float = option(1.0, "the limit on the whole update's gradient norm; 0 for none", ge=0)
+    dropout: float = option(0.1, "the dropout rate", ge=0, lt=1)
+    seed: int = option(0, "seeds the order of the data, dropout, random weights and sampling", ge=0, lt=2**32)
+
+
+class Predicting(Loading, Devices):
+    """What `load_model` takes."""
+
+
+class Building(Loading, Recipe, Devices, Memory):
+    """What `build_model` takes."""
