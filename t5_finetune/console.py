@@ -2,19 +2,26 @@
 
 import re
 import time
+from collections.abc import Callable
+from contextvars import ContextVar
 from types import TracebackType
 from typing import Self
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-_console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+_console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True, force_jupyter=False)
 _PLAIN_LINE_SECONDS = 30
+rewording: ContextVar[Callable[[str], str]] = ContextVar("rewording", default=str)
+
+
+def printable(text: str) -> str:
+    """Messages quote users' data, whose escape sequences must not drive the terminal."""
+    return re.sub("[\0-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "\ufffd", text)
 
 
 def say(message: str, result: bool = False) -> None:
-    # Messages quote users' data, whose escape sequences must not drive the terminal.
-    (print if result else _console.print)(re.sub("[\0-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", message))
+    (print if result else _console.print)(printable(rewording.get()(message)))
 
 
 def excerpt(text: str, width: int = 100) -> str:

@@ -3,7 +3,8 @@
 import multiprocessing
 import os
 import queue
-import signal
+import subprocess
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
@@ -27,8 +28,9 @@ def default_workers() -> int:
     return min(cores, 16)
 
 
-def _serve(connection: Connection) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C means
+def serve(descriptor: int) -> None:
+    """A worker's whole life."""
+    connection = Connection(descriptor)
     with suppress(EOFError, OSError):  # the parent has finished, or died
         function = connection.recv()
         while True:
@@ -41,6 +43,23 @@ def _serve(connection: Connection) -> None:
             connection.send(answer)
 
 
+def _start_worker() -> tuple[subprocess.Popen, Connection]:
+    """A fresh interpreter. Forking a process in which TensorFlow or JAX has threads can deadlock, and the workers
+    of `multiprocessing` run the user's script again unless it has a __main__ guard."""
+    ours, theirs = multiprocessing.Pipe()
+    paths = [str(path) for path in sys.path]
+    program = f"import sys; sys.path[:] = {paths!r}; from t5_finetune.workers import serve; serve({theirs.fileno()})"
+    with theirs:
+        # Outside the terminal's session, so that the parent decides what Ctrl-C means.
+        process = subprocess.Popen(
+            [sys.executable, "-c", program],
+            stdin=subprocess.DEVNULL,
+            pass_fds=[theirs.fileno()],
+            start_new_session=True,
+        )
+    return process, ours
+
+
 def parallel_map(function: Callable[[Item], Result], items: Iterable[Item], workers: int) -> Generator[Result]:
     """`map`, in order, a bounded distance ahead. `function` is sent once to each worker, if there are any.
 
@@ -50,20 +69,17 @@ def parallel_map(function: Callable[[Item], Result], items: Iterable[Item], work
     if not workers:
         yield from map(function, items)
         return
-    # Forking a process in which TensorFlow or JAX has threads can deadlock.
-    context, own, processes = multiprocessing.get_context("spawn"), threading.local(), []
+    thread_state = threading.local()
+    processes: list[subprocess.Popen] = []
 
     def ask(item: Item) -> Result:
         try:
-            if not hasattr(own, "connection"):
-                own.connection, theirs = context.Pipe()
-                process = context.Process(target=_serve, args=(theirs,), daemon=True)
-                process.start()
+            if not hasattr(thread_state, "connection"):
+                process, thread_state.connection = _start_worker()
                 processes.append(process)
-                theirs.close()
-                own.connection.send(function)
-            own.connection.send(item)
-            result, error = own.connection.recv()
+                thread_state.connection.send(function)
+            thread_state.connection.send(item)
+            result, error = thread_state.connection.recv()
         except (EOFError, OSError):
             raise WorkerDied("A data worker died, perhaps killed for lack of memory. Try fewer --workers.") from None
         if error:
@@ -83,6 +99,7 @@ def parallel_map(function: Callable[[Item], Result], items: Iterable[Item], work
         threads.shutdown(wait=False, cancel_futures=True)
         for process in processes:
             process.kill()
+            process.wait()
 
 
 def prefetch(items: Iterable[Item], depth: int) -> Generator[Item]:

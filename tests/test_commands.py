@@ -10,9 +10,9 @@ import pytest
 from support import DEMO, ROOT, cli, placed, read_lines, saved, small_checkpoint
 
 from t5_finetune import UserError, load_pairs
-from t5_finetune.cli.commands import COMMANDS
 from t5_finetune.cli.flags import parse
 from t5_finetune.cli.main import run
+from t5_finetune.jobs.catalog import JOBS
 from t5_finetune.runs import history
 from t5_finetune.settings.data import Input
 from t5_finetune.settings.decoding import Decoding
@@ -189,7 +189,7 @@ def test_help_and_flag_mistakes_load_nothing_heavy():
     script = f"""
 import sys
 from t5_finetune.cli.main import run
-for name in {list(COMMANDS)}:
+for name in {list(JOBS)}:
     assert run([*name.split(), "--wrong"]) == 2
     try:
         run([*name.split(), "--help"])
@@ -219,7 +219,7 @@ def test_later_configs_win_flags_win_over_them_and_unknown_keys_are_errors(tmp_p
 
 @pytest.mark.parametrize("path", sorted((ROOT / "configs").rglob("*.toml")), ids=lambda path: path.name)
 def test_shipped_configs_are_valid(path):
-    kind = COMMANDS["pretrain" if "pretrain" in path.name else "finetune"][0]
+    kind = JOBS["pretrain" if "pretrain" in path.name else "finetune"][0]
     assert parse("test", kind, ["--config", str(path)]).model_fields_set
 
 

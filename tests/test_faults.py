@@ -196,7 +196,7 @@ def test_a_dead_data_worker_ends_the_run_with_a_message(model, tmp_path):
     def kill_a_worker():
         with suppress(psutil.NoSuchProcess):  # libraries start short-lived children as they load
             for child in psutil.Process(process.pid).children():
-                if "spawn_main" in " ".join(child.cmdline()):
+                if "t5_finetune.workers" in " ".join(child.cmdline()):
                     child.kill()
                     return True
 

@@ -1,14 +1,15 @@
-"""Flags and config files to settings."""
+"""Flags to settings."""
 
 import argparse
-import difflib
-import tomllib
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any, Literal, NoReturn, get_args, get_origin
+from typing import Any, NoReturn, get_origin
 
-from t5_finetune.errors import UserError, reading
-from t5_finetune.settings.base import Settings, flag
+from pydantic.fields import FieldInfo
+
+from t5_finetune.errors import UserError
+from t5_finetune.settings.base import POSITIONAL, PYTHON_ONLY, Settings, closest, flag
+from t5_finetune.settings.config import Kind, layered
+from t5_finetune.settings.keywords import choices_of, types_of
 
 
 class _Parser(argparse.ArgumentParser):
@@ -16,13 +17,32 @@ class _Parser(argparse.ArgumentParser):
         raise UserError(f"{message}. See {self.prog} --help.")
 
 
-def _keys(kind: type[Settings]) -> dict[str, Any]:
-    return {str(field.validation_alias or name): (name, field) for name, field in kind.model_fields.items()}
+class _Once(argparse.Action):
+    """Refuses a second value, where argparse would keep the last. A switch has a second spelling, --no-NAME."""
+
+    def __call__(self, parser: argparse.ArgumentParser, given: Any, value: Any, spelling: str | None = None) -> None:
+        if self.nargs == 0:
+            value = spelling == self.option_strings[0]
+        if (earlier := getattr(given, self.dest, value)) != value:
+            parser.error(f"{self.option_strings[0]} is given twice, as {earlier} and as {value}, and takes one value")
+        setattr(given, self.dest, value)
 
 
-def suggestion(word: str, known: Sequence[str]) -> str:
-    close = difflib.get_close_matches(word, known, 1)
-    return f" Did you mean {close[0]}?" if close else ""
+def _help(field: FieldInfo) -> str:
+    text = str(field.description).replace("%", "%%")
+    if field.is_required():
+        return f"{text} (required)"
+    if field.default in (None, "", [], ()) or bool in types_of(field) or "default" in text:
+        return text
+    return f"{text} (default: {field.default})"
+
+
+def _placeholder(name: str, field: FieldInfo) -> str:
+    if choices := choices_of(field):
+        return "|".join(choices)
+    if int in types_of(field):
+        return "N"
+    return "X" if float in types_of(field) else name.split("_")[-1].upper()
 
 
 def _parser(program: str, kind: type[Settings]) -> _Parser:
@@ -32,61 +52,35 @@ def _parser(program: str, kind: type[Settings]) -> _Parser:
     parser.add_argument(
         "--config", action="append", metavar="FILE.toml", help="repeatable; later files win, and flags win over files"
     )
-    groups: dict[Any, Any] = {kind.__doc__: parser}
-    for key, (name, field) in _keys(kind).items():
+    groups: dict[str | None, Any] = {kind.__doc__: parser}
+    for name, field_name in kind.names().items():
+        field = kind.model_fields[field_name]
+        if field.json_schema_extra == PYTHON_ONLY["json_schema_extra"]:
+            continue
         title = next(
-            owner for owner in reversed(kind.__mro__) if name in vars(owner).get("__annotations__", {})
-        ).__doc__
-        group = groups[title] = groups.get(title) or parser.add_argument_group(title)
-        types = [field.annotation, *get_args(field.annotation)]
-        choices = [choice for option in types if get_origin(option) is Literal for choice in get_args(option)]
-        help_ = field.description.replace("%", "%%") + " (required)" * field.is_required()
-        if (
-            not field.is_required()
-            and field.default not in (None, "", [])
-            and bool not in types
-            and "default" not in help_
-        ):
-            help_ += f" (default: {field.default})"
-        many = get_origin(field.annotation) is list
-        if field.json_schema_extra:
-            parser.usage = f"{program} [flags] {key.upper()}{' ...' * many}"
-            group.add_argument(key, nargs="*" if many else "?", metavar=key.upper(), help=help_)
-        elif bool in types:
-            group.add_argument(flag(key), action=argparse.BooleanOptionalAction, help=help_)
+            owner.__doc__ for owner in reversed(kind.__mro__) if field_name in getattr(owner, "model_fields", ())
+        )
+        if title not in groups:
+            groups[title] = parser.add_argument_group(title)
+        add, repeats = groups[title].add_argument, get_origin(field.annotation) is list
+        if field.json_schema_extra == POSITIONAL["json_schema_extra"]:
+            parser.usage = f"{program} [flags] {name.upper()}" + (" ..." if repeats else "")
+            add(name, nargs="*" if repeats else "?", metavar=name.upper(), help=_help(field))
+        elif bool in types_of(field):
+            add(flag(name), flag(f"no_{name}"), action=_Once, nargs=0, help=_help(field))
+        elif repeats:
+            add(flag(name), action="extend", nargs="+", metavar=_placeholder(name, field), help=_help(field))
         else:
-            metavar = "|".join(choices) or (
-                "N" if int in types else "X" if float in types else key.split("_")[-1].upper()
-            )
-            group.add_argument(
-                flag(key),
-                metavar=metavar,
-                help=help_,
-                nargs="+" if many else None,
-                action="extend" if many else "store",
-            )
+            add(flag(name), action=_Once, metavar=_placeholder(name, field), help=_help(field))
     return parser
 
 
-def _read_config(path: Path, kind: type[Settings]) -> dict[str, Any]:
-    with reading(path, "TOML"):
-        values = {key.replace("-", "_"): value for key, value in tomllib.loads(path.read_text("utf-8-sig")).items()}
-    keys = _keys(kind)
-    for key, value in values.items():
-        if key not in keys:
-            raise UserError(f"{path}: {key} is not a setting of this command.{suggestion(key, list(keys))}")
-        if isinstance(value, str) and get_origin(keys[key][1].annotation) is list:
-            values[key] = [value]
-    return values
-
-
-def parse(program: str, kind: type[Settings], arguments: Sequence[str]) -> Settings:
+def parse(program: str, kind: type[Kind], arguments: Sequence[str]) -> Kind:
     given, unknown = _parser(program, kind).parse_known_args(arguments)
     if unknown:
         word = unknown[0].partition("=")[0]
-        raise UserError(f"{word} is not a flag of {program}.{suggestion(word, [flag(key) for key in _keys(kind)])}")
+        meant = closest(word.lstrip("-").replace("-", "_"), kind.names())
+        hint = f" Did you mean {flag(meant)}?" if meant else ""
+        raise UserError(f"{word} is not a flag of {program}.{hint}")
     flags = vars(given)
-    values: dict[str, Any] = {}
-    for path in flags.pop("config", []):
-        values |= _read_config(Path(path), kind)
-    return kind.parse(values | flags)
+    return layered(kind, flags.pop("config", []), flags)

@@ -1,46 +1,55 @@
 """The t5-finetune command."""
 
-import importlib
 import io
 import os
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from t5_finetune.cli.commands import COMMANDS
-from t5_finetune.cli.flags import parse, suggestion
-from t5_finetune.console import say
+from t5_finetune.cli.flags import parse
+from t5_finetune.console import printable, say
 from t5_finetune.errors import UserError
+from t5_finetune.jobs.catalog import JOBS
+from t5_finetune.settings.base import closest
 from t5_finetune.signals import Stopped, stop_at_once
 
 
 def _overview() -> str:
-    rows = "".join(
-        f"  {name:18}{str(kind.__doc__).partition('. ')[0].rstrip('.')}\n" for name, (kind, _) in COMMANDS.items()
-    )
-    return f"usage: t5-finetune COMMAND [flags]\n\n{rows}\nEach command has its own --help."
+    lines = ["usage: t5-finetune COMMAND [flags]", ""]
+    for name, job in JOBS.items():
+        first_sentence = str(job.settings.__doc__).partition(". ")[0].rstrip(".")
+        lines.append(f"  {name:18}{first_sentence}")
+    return "\n".join([*lines, "", "Each command has its own --help."])
 
 
-def _dispatch(arguments: list[str]) -> None:
-    for name, (kind, function) in COMMANDS.items():
+def _run_job(name: str, arguments: list[str]) -> int:
+    job = JOBS[name]
+    settings = parse(f"t5-finetune {name}", job.settings, arguments)
+    result = job.run(settings)
+    if result is not None and (text := str(result)):
+        print(printable(text))
+    return getattr(result, "exit_code", 0)
+
+
+def _dispatch(arguments: list[str]) -> int:
+    for name in JOBS:
         words = name.split()
         if arguments[: len(words)] == words:
-            settings = parse(f"t5-finetune {name}", kind, arguments[len(words) :])
-            module, _, attribute = function.partition(":")
-            getattr(importlib.import_module(f"t5_finetune.jobs.{module}"), attribute)(settings)
-            return
+            return _run_job(name, arguments[len(words) :])
     if not arguments or {"-h", "--help"} & set(arguments):
         print(_overview())
-    else:
-        word = " ".join(arguments[: 1 + (arguments[0] == "vocab")])
-        raise UserError(f"{word} is not a command.{suggestion(word, list(COMMANDS))} See t5-finetune --help.")
+        return 0
+    command = " ".join(arguments[:2]) if arguments[0] == "vocab" else arguments[0]
+    meant = closest(command, JOBS)
+    hint = f" Did you mean {meant}?" if meant else ""
+    raise UserError(f"{command} is not a command.{hint} See t5-finetune --help.")
 
 
 def run(arguments: Sequence[str]) -> int:
     """Run a command, and return its exit code."""
     try:
         with stop_at_once():
-            _dispatch(list(arguments))
+            return _dispatch(list(arguments))
     except Stopped as stop:
         say("Stopped.")
         return stop.exit_code
@@ -50,10 +59,9 @@ def run(arguments: Sequence[str]) -> int:
     except (UserError, OSError) as error:
         say(f"Error: {error}")
         return 2
-    return 0
 
 
 def main(command: str | None = None) -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
-    sys.exit(run([*filter(None, [command]), *sys.argv[1:]]))
+    sys.exit(run([command, *sys.argv[1:]] if command else sys.argv[1:]))

@@ -70,7 +70,7 @@ class RunFolder:
         record = native.read_json(self._record)
         native.check_version(record, self._record)
         before = record["identity"]
-        if changed := [name for name in identity if before.get(name) != identity[name]]:
+        if changed := [name for name in identity if before.get(name, identity[name]) != identity[name]]:
             changes = "; ".join(f"{name} was {before.get(name)!r} and is now {identity[name]!r}" for name in changed)
             raise UserError(
                 f"{self.path} holds a different run: {excerpt(changes, 400)}. Repeat its command to resume it, or "

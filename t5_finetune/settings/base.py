@@ -1,11 +1,16 @@
-"""What all groups of settings share."""
+"""What all groups of settings have in common."""
 
-from collections.abc import Mapping
-from typing import Any, Self
+import difflib
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any, Self, get_origin
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from t5_finetune.errors import UserError
+
+POSITIONAL: dict[str, Any] = {"json_schema_extra": {"positional": True}}
+PYTHON_ONLY: dict[str, Any] = {"json_schema_extra": {"python_only": True}, "exclude": True}
 
 
 def option(default: Any, description: str, **limits: Any) -> Any:
@@ -16,23 +21,65 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def closest(word: str, known: Iterable[str]) -> str | None:
+    """The name that `word` is the beginning of, or a misspelling of."""
+    names = list(known)
+    completions = [name for name in names if name.startswith(word)]
+    return next(iter(completions or difflib.get_close_matches(word, names, 1, cutoff=0.8)), None)
+
+
+def _as_typed(value: Any) -> Any:
+    """Python's paths, as the strings that a flag would give."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, list | tuple) and any(isinstance(item, os.PathLike) for item in value):
+        return [_as_typed(item) for item in value]
+    return value
+
+
 class Settings(BaseModel):
     model_config = ConfigDict(
         frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True, defer_build=True
     )
 
+    @model_validator(mode="before")
+    @classmethod
+    def _take_paths_and_single_values(cls, values: Any) -> Any:
+        """A setting that repeats also takes one value by itself."""
+        if not isinstance(values, dict):
+            return values
+        values = {name: _as_typed(value) for name, value in values.items()}
+        for name, field in cls.model_fields.items():
+            if get_origin(field.annotation) is list and name in values:
+                if values[name] is None:
+                    del values[name]
+                elif isinstance(values[name], str | int):
+                    values[name] = [values[name]]
+        return values
+
+    @classmethod
+    def names(cls) -> dict[str, str]:
+        """Each setting's name for users, and its field."""
+        return {str(field.validation_alias or name): name for name, field in cls.model_fields.items()}
+
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
+        for name in values:
+            if name not in cls.names():
+                meant = closest(name, cls.names())
+                hint = f" Did you mean {flag(meant)}?" if meant else ""
+                raise UserError(f"{name} is not a setting.{hint}")
         try:
             return cls.model_validate(dict(values))
         except ValidationError as error:
             first = error.errors()[0]
-            message = first["msg"].removeprefix("Value error, ")
-            if first["loc"]:
-                name = flag(str(first["loc"][0]))
-                special = {"missing": f"{name} is required", "extra_forbidden": f"{name} is not a setting"}
-                message = special.get(first["type"], f"{name} {first['input']}: {message}")
-            raise UserError(message) from None
+        message = first["msg"].removeprefix("Value error, ")
+        if not first["loc"]:
+            raise UserError(message)
+        name = flag(str(first["loc"][0]))
+        if first["type"] == "missing":
+            raise UserError(f"{name} is required")
+        raise UserError(f"{name} {first['input']!s:.80}: {message}")
 
     @classmethod
     def given_in(cls, settings: BaseModel) -> dict[str, Any]:
@@ -41,4 +88,6 @@ class Settings(BaseModel):
 
     @classmethod
     def of(cls, settings: BaseModel) -> Self:
-        return cls.parse({name: getattr(settings, name) for name in cls.model_fields})
+        """The fields of this class that a wider group of settings has."""
+        wider = type(settings).model_fields
+        return cls.parse({name: getattr(settings, name) for name in cls.model_fields if name in wider})
