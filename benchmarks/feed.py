@@ -14,7 +14,6 @@ from benchmarks.workloads import WORKLOADS, wikipedia
 from t5_finetune import load_tokenizer
 from t5_finetune.feed.corpus_feed import CorpusFeed, Objective
 from t5_finetune.feed.encoded import Encoder
-from t5_finetune.feed.layout import lay_out, lengths_of
 from t5_finetune.feed.planner import Planner
 from t5_finetune.settings.data import CorpusReading
 from t5_finetune.text.reading.corpus import Corpus
@@ -41,9 +40,7 @@ def main() -> None:
         next(updates)  # the workers start
         before = _processor_seconds()
         for update in islice(updates, _UPDATES):
-            for shape, shares in planner.passes(lengths_of(update.examples)):
-                for chosen in shares:
-                    lay_out(update.examples, chosen, shape, workload.config)
+            planner.batches(update.examples, workload.config)
         spent = [f"{1000 * (b - a) / _UPDATES:.0f}" for a, b in zip(before, _processor_seconds(), strict=True)]
     print_table(["Pairs in an update", "Main process, ms", "All workers, ms"], [[str(size), *spent]])
 

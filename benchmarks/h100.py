@@ -27,10 +27,10 @@ def main() -> None:
     for workload in flags.workloads or ON_GPU:
         for name in engines:
             job = vars(flags) | {"data": flags.data and str(flags.data), "workload": workload, "contender": name}
-            if own := run_contender("benchmarks.h100_contender", job):
-                sizes = (f"{own[key] / 1e9:.2f}" for key in ("traffic", "held", "working"))
-                counts = (f"{own[key]:,}" for key in ("kernels", "float8", "collectives"))
-                rows.append([workload, name, *sizes, *counts, f"{own['exchanged'] / 1e9:.2f}"])
+            if found := run_contender("benchmarks.h100_contender", job):
+                sizes = (f"{found[key] / 1e9:.2f}" for key in ("traffic", "held", "working"))
+                counts = (f"{found[key]:,}" for key in ("kernels", "float8", "collectives"))
+                rows.append([workload, name, *sizes, *counts, f"{found['exchanged'] / 1e9:.2f}"])
     header = ["Traffic GB, at most", "Held GB", "Working GB", "Kernels", "In float8", "Collectives", "Their GB"]
     print_table(["Workload", "Engine", *header], rows)
 

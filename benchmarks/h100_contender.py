@@ -7,15 +7,15 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from benchmarks.harness import serve
 from benchmarks.stablehlo import programs
 from benchmarks.workloads import WORKLOADS, lengths
 from t5_finetune.engines import start_engine
-from t5_finetune.feed.layout import lay_out
+from t5_finetune.engines.base import Stepper
+from t5_finetune.feed.layout import empty_batch
 from t5_finetune.feed.planner import Planner
 from t5_finetune.machine.hardware import float8_products
+from t5_finetune.model.batch import Batch
 from t5_finetune.settings.training import Building
 from t5_finetune.training.builder import place
 from t5_finetune.weights.checkpoint import Checkpoint
@@ -63,29 +63,23 @@ def _tally(text: str, heading: str = "ENTRY ") -> Counter[str]:
     return found
 
 
-def _on_jax(devices: list[Any], settings: Building, checkpoint: Checkpoint, batch: dict) -> list[Any]:
+def _on_jax(devices: list[Any], settings: Building, checkpoint: Checkpoint, batch: Batch) -> list[Any]:
     from t5_finetune.engines.jax import JaxEngine
 
-    stepper: Any = place(checkpoint, JaxEngine(devices, True, None), settings).make_trainer().stepper
-    values, state, sums, batches = stepper.described_arguments(batch)
-    return [
-        lowered.compile().runtime_executable()
-        for lowered in (
-            stepper.gradient_program.lower(values, True, sums, batches),
-            stepper.update_program.lower(values, state, sums, np.float32(1)),
-        )
-    ]
+    engine = JaxEngine(devices, True, None)
+    engine.on_gpu = False  # a described device has no memory to ask about
+    stepper: Any = place(checkpoint, engine, settings).make_trainer().stepper
+    return [program.runtime_executable() for program in (stepper.compiled_pass(batch), stepper.compiled_update())]
 
 
-def _on_tensorflow(devices: list[Any], settings: Building, checkpoint: Checkpoint, batch: dict) -> list[Any]:
+def _on_tensorflow(devices: list[Any], stepper: Stepper, batch: Batch) -> list[Any]:
     from jax.extend.backend import get_compile_options
     from jax.extend.mlir import ir
     from jax.interpreters.mlir import make_ir_context
     from jaxlib.xla_client import DeviceList
 
-    stepper = place(checkpoint, start_engine(settings), settings).make_trainer().stepper
     modules = [ir.Module.parse(text, make_ir_context()) for text, _ in programs(stepper, batch).values()]
-    return [devices[0].client.compile(own, DeviceList(tuple(devices)), get_compile_options(1, 1)) for own in modules]
+    return [devices[0].client.compile(one, DeviceList(tuple(devices)), get_compile_options(1, 1)) for one in modules]
 
 
 def contend(job: dict[str, Any]) -> dict[str, Any]:
@@ -95,27 +89,30 @@ def contend(job: dict[str, Any]) -> dict[str, Any]:
         Building.parse(chosen | {"backend": job["contender"], "gpus": "none"}),
         WORKLOADS[job["workload"]],
     )
-    start_engine(settings)
+    engine = start_engine(settings)
     checkpoint = Checkpoint(workload.config, {})
     sizes = lengths(workload, job["data"] and Path(job["data"]))
     (shape,) = Planner(sizes, workload.batch_size * job["replicas"], job["replicas"], job["accumulate"]).shapes
-    batch = lay_out([], [], shape, workload.config)
+    batch = empty_batch(shape, workload.config)
 
     from jax.experimental.topologies import get_topology_desc
 
     devices = get_topology_desc(platform="cuda", target_config=_H100, topology=f"1x1x{job['replicas']}").devices
-    compiled = (_on_jax if job["contender"] == "jax" else _on_tensorflow)(devices, settings, checkpoint, batch)
-    texts = [own.hlo_modules()[0].to_string() for own in compiled]
+    if job["contender"] == "jax":
+        compiled = _on_jax(devices, settings, checkpoint, batch)
+    else:
+        compiled = _on_tensorflow(devices, place(checkpoint, engine, settings).make_trainer().stepper, batch)
+    texts = [program.hlo_modules()[0].to_string() for program in compiled]
     each_pass, update = map(_tally, texts)
     found = {
         key: job["accumulate"] * each_pass[key] + update[key]
         for key in ("kernels", "traffic", "collectives", "exchanged")
     }
-    memory = [own.get_compiled_memory_stats() for own in compiled]
+    memory = [program.get_compiled_memory_stats() for program in compiled]
     return found | {
         "float8": float8_products(texts[0]),
         "held": memory[1].argument_size_in_bytes,
-        "working": max(own.temp_size_in_bytes + own.output_size_in_bytes - own.alias_size_in_bytes for own in memory),
+        "working": max(m.temp_size_in_bytes + m.output_size_in_bytes - m.alias_size_in_bytes for m in memory),
     }
 
 

@@ -13,9 +13,10 @@ from typing import Any
 import numpy as np
 
 from benchmarks.workloads import WORKLOADS, add_data_flag, batches, lengths
+from t5_finetune.model.batch import Batch
 
 
-def programs(stepper: Any, batch: dict) -> dict[str, tuple[str, tuple]]:
+def programs(stepper: Any, batch: Batch) -> dict[str, tuple[str, tuple]]:
     """The text and the arguments of each of TensorFlow's two programs.
 
     TensorFlow copies each result with an operation that StableHLO lacks and a GPU's compiler refuses. A conversion to
@@ -35,7 +36,6 @@ def programs(stepper: Any, batch: dict) -> dict[str, tuple[str, tuple]]:
 
 def write(name: str, folder: Path, data: Path | None, precision: str) -> None:
     from t5_finetune.engines import start_engine
-    from t5_finetune.feed.layout import lay_out, lengths_of
     from t5_finetune.feed.planner import Planner
     from t5_finetune.settings.training import Building
     from t5_finetune.training.builder import place
@@ -48,21 +48,18 @@ def write(name: str, folder: Path, data: Path | None, precision: str) -> None:
     stepper: Any = place(Checkpoint(workload.config, {}), start_engine(settings), settings).make_trainer().stepper
     sizes = lengths(workload, data)
     (examples,) = batches(workload, sizes, 1)
-    shape, (chosen,) = Planner(sizes, workload.batch_size, 1).passes(lengths_of(examples))[0]
-    batch = lay_out(examples, chosen, shape, workload.config)
+    (batch,) = Planner(sizes, workload.batch_size, 1).batches(examples, workload.config)[0]
     from t5_finetune.machine.tensorflow import tf
 
     folder.mkdir(parents=True, exist_ok=True)
     for part, (text, arguments) in programs(stepper, batch).items():
         (folder / f"{part}.mlir").write_text(text)
         # Arguments come in this order. Variables are filled at random where they run; the batch is real.
-        given = {
-            str(n): leaf.numpy()
-            for n, leaf in enumerate(tf.nest.flatten(arguments))
-            if not isinstance(leaf, tf.Variable)
-        }
+        leaves = [leaf for leaf in tf.nest.flatten(arguments) if leaf is not None]
+        given = {str(n): leaf.numpy() for n, leaf in enumerate(leaves) if not isinstance(leaf, tf.Variable)}
         np.savez(folder / f"{part}.npz", **given)
-    work = {"examples": len(chosen), "tokens": int(lengths_of(examples)[chosen].sum())}
+    sources, targets = batch.source.grid.lengths, batch.target.grid.lengths
+    work = {"examples": int(np.count_nonzero(sources)), "tokens": int(sources.sum() + targets.sum())}
     (folder / "work.json").write_text(json.dumps(work))
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from benchmarks.harness import serve
 from benchmarks.workloads import WORKLOADS, batches, lengths
-from t5_finetune.feed.layout import padded
+from t5_finetune.feed.examples import padded
 from t5_finetune.model.config import ModelConfig
 from t5_finetune.settings.training import Building
 from t5_finetune.training.measure import process_peak_bytes

@@ -6,7 +6,7 @@ import pytest
 from support import placed, random_examples, small_checkpoint
 
 from t5_finetune import UserError
-from t5_finetune.feed.layout import padded
+from t5_finetune.feed.examples import padded
 from t5_finetune.settings.decoding import Decoding
 
 pytestmark = pytest.mark.both_backends

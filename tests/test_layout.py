@@ -4,7 +4,8 @@ from hypothesis import strategies as st
 from support import DEMO
 
 from t5_finetune.feed.encoded import EncodedPairs, Encoder
-from t5_finetune.feed.layout import lay_out, lengths_of, without_start
+from t5_finetune.feed.examples import lengths_of, without_start
+from t5_finetune.feed.layout import lay_out
 from t5_finetune.feed.planner import Planner
 from t5_finetune.feed.survey import hold_out
 from t5_finetune.model.config import ModelConfig
@@ -17,34 +18,28 @@ IDS = st.lists(st.integers(1, 97), min_size=1, max_size=40).map(np.array)
 
 @given(st.lists(st.tuples(IDS, IDS), min_size=1, max_size=12), st.integers(1, 4), st.integers(1, 3), st.integers(1, 12))
 def test_every_example_is_laid_out_once_and_whole(examples, replicas, accumulate, batch_size):
-    planner = Planner(lengths_of(examples[:2]), 25 * batch_size // 12, replicas, accumulate)
+    longest = lengths_of(examples).max(axis=0)
+    planner = Planner(lengths_of(examples[:2]), 25 * batch_size // 12, replicas, accumulate, longest=longest)
     seen = []
-    for shape, shares in planner.passes(lengths_of(examples)):
-        assert shape in planner.shapes and len(shares) == replicas
-        for chosen in shares:
-            batch = lay_out(examples, chosen, shape, CONFIG)
-            for row, number in enumerate(chosen):
-                source, target = (batch[side]["token"].reshape(shape.rows, -1)[row] for side in ("source", "target"))
-                source, target = source[source >= 0], target[target >= 0]
-                assert batch["source"]["ids"][source].tolist() == examples[number][0].tolist()
-                assert batch["labels"][target].tolist() == examples[number][1].tolist()
-                assert batch["target"]["ids"][target].tolist() == [98, *examples[number][1][:-1]]
-            for side in (batch["source"], batch["target"]):
-                real = side["cell"] >= 0
-                assert side["token"][side["cell"][real]].tolist() == list(range(real.sum()))
-                assert side["mask"].sum() == real.sum()
-            packed = batch["source"]["packed"]
-            assert packed["token"][packed["cell"][packed["cell"] >= 0]].tolist() == list(
-                range((packed["token"] >= 0).sum())
-            )
-            for own, number in enumerate(chosen):
-                rows, places = np.nonzero(packed["example"] == own)
+    for shape, microbatches in planner.passes(lengths_of(examples)):
+        assert shape in planner.shapes and len(microbatches) == replicas
+        for microbatch in microbatches:
+            source, target, labels = lay_out(examples, microbatch, shape, CONFIG)
+            for row, number in enumerate(microbatch.numbers):
+                sources, targets = (side.grid.token[row, : side.grid.lengths[row]] for side in (source, target))
+                assert source.ids[sources].tolist() == examples[number][0].tolist()
+                assert labels[targets].tolist() == examples[number][1].tolist()
+                assert target.ids[targets].tolist() == [98, *examples[number][1][:-1]]
+                rows, places = np.nonzero(source.packed.example == row)
                 assert len(set(rows)) == 1
-                assert (places - places[0]).tolist() == packed["position"][rows, places].tolist()
-                tokens = packed["token"].reshape(shape.packed_rows, -1)[rows, places]
-                assert batch["source"]["ids"][tokens].tolist() == examples[number][0].tolist()
-            assert (batch["labels"] >= 0).sum() == sum(len(examples[number][1]) for number in chosen)
-            seen += chosen
+                assert (places - places[0]).tolist() == source.packed.position[rows, places].tolist()
+                assert source.ids[source.packed.token[rows, places]].tolist() == examples[number][0].tolist()
+            for grid in (source.grid, target.grid, source.packed):
+                real = grid.cell >= 0
+                assert grid.token.ravel()[grid.cell[real]].tolist() == list(range(real.sum()))
+                assert grid.lengths.sum() == (grid.token >= 0).sum() == real.sum()
+            assert (labels >= 0).sum() == sum(len(examples[number][1]) for number in microbatch.numbers)
+            seen += microbatch.numbers
     assert sorted(seen) == list(range(len(examples)))
 
 
@@ -62,7 +57,7 @@ def test_planned_shapes_are_few_and_mostly_real_tokens_balanced_over_replicas():
     passes = [(update, *own) for update in lengths.reshape(-1, 32, 2) for own in planner.passes(update)]
     assert len(planner.shapes) <= 4 and len(passes) <= 105
     assert lengths[:, 0].sum() > 0.9 * sum(2 * shape.source_tokens for _, shape, _ in passes)
-    assert np.median([update[a].sum() / update[b].sum() for update, _, (a, b) in passes]) < 1.02
+    assert np.median([update[a.numbers].sum() / update[b.numbers].sum() for update, _, (a, b) in passes]) < 1.02
 
 
 def test_a_long_tail_of_lengths_does_not_give_each_source_a_long_row():

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from support import needs, originals, placed, reference, small_checkpoint
 
+from t5_finetune.model.batch import Totals
 from t5_finetune.model.config import ModelConfig
 from t5_finetune.model.parameters import parameters_of
-from t5_finetune.settings.training import Recipe
 
 CHECKPOINT = small_checkpoint(heads=2)
 
@@ -36,7 +36,7 @@ def test_twenty_steps_follow_the_published_optimizer(published, kind):
     weights, state = tree.map_structure(ops.convert_to_tensor, (CHECKPOINT.tensors, optimizer.state))
     for step in range(20):
         gradients = {name: ops.convert_to_tensor(value[step]) for name, value in published[0].items()}
-        totals = ops.convert_to_tensor([1.0, 4.0, 0.0])
+        totals = Totals(*ops.unstack(ops.convert_to_tensor([1.0, 4.0, 0.0])))
         weights, state, _ = optimizer.update(weights, state, gradients, totals, optimizer.squared_norm(gradients), 1.0)
     for name, weight in weights.items():
         np.testing.assert_allclose(weight, published[1][f"{kind}/{name}"], atol=1e-5, rtol=0, err_msg=name)
@@ -48,11 +48,11 @@ def test_state_beside_adamws_on_mt5_small(kind, most):
 
     config = ModelConfig.of_size("small", 250_112)
 
+    parameters = parameters_of(config)
+
     def size(name):
-        optimizer = OPTIMIZERS[name](Recipe(optimizer=name), config)
-        return sum(
-            math.prod(slot) for n, p in parameters_of(config).items() for slot in optimizer.slots(n, p.shape).values()
-        )
+        slots = (OPTIMIZERS[name].slot_shapes(parameter, config) for parameter in parameters.values())
+        return sum(math.prod(shape) for shapes in slots for shape in shapes.values())
 
     assert size(kind) <= most * size("adamw")
-    assert OPTIMIZERS["adam-mini"](Recipe(), config).slots("encoder.0.self.query", (512, 384))["square"] == (1, 6)
+    assert OPTIMIZERS["adam-mini"].slot_shapes(parameters["encoder.0.self.query"], config)["square"] == (1, 6)

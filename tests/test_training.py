@@ -11,8 +11,10 @@ import pytest
 from support import placed, random_examples, small_checkpoint
 
 from t5_finetune import UserError
-from t5_finetune.feed.layout import Shape, lay_out, lengths_of, padded
-from t5_finetune.feed.planner import Planner
+from t5_finetune.engines.base import OutOfMemory
+from t5_finetune.feed.examples import lengths_of, padded
+from t5_finetune.feed.layout import Microbatch, Shape, empty_batch, lay_out
+from t5_finetune.feed.planner import Planner, Workload
 from t5_finetune.feed.updates import Update
 from t5_finetune.model.config import ModelConfig
 from t5_finetune.settings.training import Recipe
@@ -26,12 +28,16 @@ BATCHES = [EXAMPLES[:8], EXAMPLES[8:15], EXAMPLES[15:]]
 RECIPE = {"learning_rate": 1e-3, "clip_norm": 0.5, "weight_decay": 0.1, "warmup_steps": 2, "schedule": "linear"}
 
 
+def updates(trainer, batches=BATCHES, sample=EXAMPLES):
+    """A row for each update: summed loss, tokens, correct, gradient norm, rate. And the tokens on each replica."""
+    trainer.plan(Workload(lengths_of(sample), 8, len(batches)))
+    results = list(trainer.run(map(Update, batches), 0, len(batches)))
+    return np.array([[*r.metrics.totals, *r.metrics[1:]] for r in results]), [r.tokens for r in results]
+
+
 def train(batches=BATCHES, checkpoint=CHECKPOINT, sample=EXAMPLES, **settings):
     model = placed(checkpoint, train=True, **(RECIPE | settings))
-    trainer = model.make_trainer()
-    planner = trainer.plan(lengths_of(sample), 8, len(batches))
-    results = [(r.metrics, r.tokens) for r in trainer.run(map(Update, batches), planner, 0, len(batches))]
-    return model, np.array([metrics for metrics, _ in results]), [tokens for _, tokens in results]
+    return model, *updates(model.make_trainer(), batches, sample)
 
 
 @pytest.fixture(scope="module")
@@ -80,8 +86,7 @@ def test_sources_that_share_a_row_train_as_they_do_alone(monkeypatch):
     examples = [*random_examples(7, seed=1), (np.arange(2, 49), np.ones(2, int))]
     assert Planner(lengths_of(examples), 8, 1).shapes[0].packed_rows < 8
     model, metrics, _ = train([examples], sample=examples)
-    for module in ("layout", "planner"):
-        monkeypatch.setattr(f"t5_finetune.feed.{module}.pack", lambda sizes, length: length * np.arange(len(sizes)))
+    monkeypatch.setattr("t5_finetune.feed.planner.pack", lambda sizes, length: length * np.arange(len(sizes)))
     alone, expected, _ = train([examples], sample=examples)
     assert_same(model, metrics, (alone.checkpoint().tensors, expected))
 
@@ -90,10 +95,10 @@ def test_tensorflow_compiles_one_program_for_all_batches_with_no_product_made_tw
     model = placed(CHECKPOINT, train=True)
     if model.engine.name != "TensorFlow":
         pytest.skip("JAX shares a layer's trace by itself")
-    stepper, (shape,) = model.make_trainer().stepper, Planner(lengths_of(EXAMPLES), 2, 1).shapes
+    stepper, planner = model.make_trainer().stepper, Planner(lengths_of(EXAMPLES), 2, 1)
     first, second = (
         stepper.gradient_program.experimental_get_compiler_ir(
-            *stepper.gradient_arguments(lay_out(EXAMPLES, [number], shape, CHECKPOINT.config))
+            *stepper.gradient_arguments(planner.batches([EXAMPLES[number]], CHECKPOINT.config)[0][0])
         )("hlo")
         for number in (0, 1)
     )
@@ -104,7 +109,7 @@ def test_tensorflow_compiles_one_program_for_all_batches_with_no_product_made_tw
 
 
 def test_the_loss_in_chunks_changes_nothing(plain, monkeypatch):
-    monkeypatch.setattr("t5_finetune.model.loss.CHUNK_LOGITS", 50 * 7)
+    monkeypatch.setattr("t5_finetune.model.objective.CHUNK_LOGITS", 50 * 7)
     model, metrics, _ = train()
     assert_same(model, metrics, plain)
     chunked = model.predictor.loss(EXAMPLES, 8)
@@ -166,6 +171,9 @@ def test_float8_is_close_to_float32_the_same_on_two_replicas_and_says_that_it_is
     assert os.environ["XLA_FLAGS"] == "--xla_cpu_enable_fast_math=false --xla_gpu_enable_triton_gemm=false"
     assert "no float8 kernel" in capsys.readouterr().err
     np.testing.assert_allclose(one[:, [0, 3]], plain[1][:, [0, 3]], rtol=0.1)
+    # It rounds: the first gradient is further from float32's than bfloat16 alone puts it.
+    errors = [abs(metrics[0, 3] / plain[1][0, 3] - 1) for metrics in (one, train(BATCHES[:1], precision="bfloat16")[1])]
+    assert errors[0] > 2 * errors[1]
     # On equal weights the scales agree exactly. Once updates have rounded differently, float8 magnifies that.
     assert two[0, 0] == pytest.approx(one[0, 0], rel=1e-5)
     np.testing.assert_allclose(two[:, 0], one[:, 0], rtol=0.02)
@@ -192,32 +200,83 @@ def test_an_update_that_is_not_finite_changes_nothing_and_a_series_of_them_stops
     assert "Update 2 was skipped" in capsys.readouterr().err
 
 
-def test_accumulation_rises_until_the_largest_batch_fits(plain, monkeypatch, capsys):
-    model = placed(CHECKPOINT, train=True, **RECIPE)
-    trainer = model.make_trainer()
-    accumulate = trainer.stepper.accumulate
+def test_remat_runs_both_passes_of_both_stacks_as_loops():
+    deep = small_checkpoint(encoder_layers=3, decoder_layers=3)
+    batch = empty_batch(Shape(2, 8, 8, 16, 16, 2), deep.config)
+    plain, recomputed = (
+        placed(deep, train=True, remat=remat).make_trainer().stepper.compiled_text(batch) for remat in (False, True)
+    )
+    assert plain.count(" while(") < recomputed.count(" while(") >= 4
 
-    def small_device(batches, first):
-        if len(batches[0]["source"]["mask"]) > 2:
-            raise MemoryError
-        return accumulate(batches, first)
+
+def test_small_buckets_change_nothing(plain, monkeypatch):
+    if os.environ["KERAS_BACKEND"] != "tensorflow":
+        pytest.skip("XLA makes JAX's buckets")
+    monkeypatch.setattr("t5_finetune.engines.tensorflow_sums.BUCKET_VALUES", 768)
+    model = placed(CHECKPOINT, train=True, cpu_replicas=2, **RECIPE)
+    trainer = model.make_trainer()
+    shapes = trainer.stepper._sums.shapes
+    assert (50, 16) in shapes and (768,) in shapes
+    # Nor does a check of memory, which swaps the sums' buffers.
+    trainer.stepper.check_memory([empty_batch(Planner(lengths_of(EXAMPLES), 8, 2).shapes[0], CHECKPOINT.config)])
+    assert_same(model, updates(trainer)[0], plain)
+
+
+def test_a_pass_that_proves_too_large_is_divided_further(plain, monkeypatch, capsys):
+    model = placed(CHECKPOINT, train=True, **RECIPE)
+    trainer, tried = model.make_trainer(), []
+    trainer._needs.capacities[0] = trainer._needs.held_bytes()[0] + 10**7
+
+    def small_device(batches):
+        tried.append(len(batches[0].source.grid.lengths))
+        if tried[-1] > 2:
+            raise OutOfMemory(needed=4_500_000 * tried[-1])
 
     monkeypatch.setattr(model.engine, "on_gpu", True)
-    monkeypatch.setattr(model.engine, "is_out_of_memory", lambda error: isinstance(error, MemoryError))
-    monkeypatch.setattr(trainer.stepper, "accumulate", small_device)
-    planner = trainer.plan(lengths_of(EXAMPLES), 8, 3)
-    assert planner.accumulate == 4 and "over 4 passes" in capsys.readouterr().err
-    assert_same(model, np.array([r.metrics for r in trainer.run(map(Update, BATCHES), planner, 0, 3)]), plain)
+    monkeypatch.setattr(trainer.stepper, "check_memory", small_device)
+    assert_same(model, updates(trainer)[0], plain)
+    # What the failure reported rules out the sizes between.
+    assert tried[0] == 8 and len(tried) == 2 and "accumulated over" in capsys.readouterr().err
+
+
+def test_jax_launches_nothing_that_does_not_fit(plain, monkeypatch):
+    if os.environ["KERAS_BACKEND"] != "jax":
+        pytest.skip("TensorFlow's turn is on the stand-in GPU")
+    from t5_finetune.engines.jax_replicas import MARGIN_BYTES, working_bytes
+
+    model = placed(CHECKPOINT, train=True, **RECIPE)
+    trainer = model.make_trainer()
+    whole = empty_batch(Planner(lengths_of(EXAMPLES), 8, 1).shapes[0], CHECKPOINT.config)
+    free = MARGIN_BYTES + working_bytes(trainer.stepper.compiled_pass(whole)) - 1
+    monkeypatch.setattr(model.engine, "on_gpu", True)
+    monkeypatch.setattr(model.engine.replicas, "free_bytes", lambda: [free])
+    assert_same(model, updates(trainer)[0], plain)
+    assert trainer.planner.accumulate > 1
+    assert "operand_precision={highest,highest}" in trainer.stepper.compiled_text(whole)
+    free = MARGIN_BYTES
+    with pytest.raises(OutOfMemory, match="one example of 24 and 8 tokens"):
+        trainer.plan(Workload(lengths_of(EXAMPLES), 2))
+
+
+def test_optimizer_state_that_is_resumed_goes_straight_to_its_place():
+    from t5_finetune.training.builder import place
+
+    model = placed(CHECKPOINT, train=True, offload=True)
+    saved = {name: np.full(v.shape, 3, v.dtype) for name, v in model.optimizer.state.items()}
+    resumed = place(CHECKPOINT, model.engine, model.settings, saved)
+    assert all((variable.numpy() == 3).all() for variable in resumed.optimizer.state.values())
+    assert resumed.optimizer.state["embedding.mean"].value.device == model.optimizer.state["output.mean"].value.device
 
 
 def test_on_the_cpu_a_pass_leaves_room_for_saving(monkeypatch):
     """In one pass, a run of T5-PEGASUS base at batch 32 takes up to 20 GB beyond its variables."""
-    trainer = placed(CHECKPOINT, train=True).make_trainer()
-    monkeypatch.setattr(trainer, "_model", replace(trainer._model, config=ModelConfig.of_size("base", 50_000)))
+    from t5_finetune.training.plan import plan_passes
+
+    needs = replace(placed(CHECKPOINT, train=True)._needs, config=ModelConfig.of_size("base", 50_000))
     lengths = np.random.default_rng(0).normal([141, 15], [55, 4], (999, 2)).clip(3, [256, 32]).astype(int)
-    for available, passes in ((40e9, 1), (20e9, 2), (11e9, 4)):
+    for available, passes in ((40e9, 1), (20e9, 2), (11e9, 3)):
         monkeypatch.setattr("psutil.virtual_memory", partial(SimpleNamespace, available=available))
-        assert trainer.plan(lengths, 32, 1).accumulate == passes
+        assert plan_passes(Workload(lengths, 32, 1), needs, None).accumulate == passes
 
 
 def test_a_first_loss_far_above_guessing_is_reported(capsys):
@@ -231,15 +290,13 @@ def test_a_first_loss_far_above_guessing_is_reported(capsys):
 def test_dropout_has_its_rate_and_independent_masks():
     from keras import ops
 
-    from t5_finetune.model.dropout import dropout, fold
+    from t5_finetune.model.dropout import token_dropout
 
     def mask(chosen=0, site=0, seed=0, step=0):
         same_examples = [(np.ones(512, int), np.ones(1, int))] * 2
-        keys = lay_out(same_examples, [chosen], Shape(1, 512, 1, 512, 1, 1), CHECKPOINT.config, seed, step)["source"][
-            "keys"
-        ]
-        keys = fold(ops.convert_to_tensor(keys), site)
-        return np.asarray(dropout(ops.ones((512, 512)), keys[:, None], np.arange(512), 0.1))
+        microbatch, shape = Microbatch([chosen], np.zeros(1, int)), Shape(1, 512, 1, 512, 1, 1)
+        seeds = lay_out(same_examples, microbatch, shape, CHECKPOINT.config, seed, step).source.dropout_seeds
+        return np.asarray(token_dropout(ops.ones((512, 512)), ops.convert_to_tensor(seeds), site, 0.1))
 
     first = mask()
     assert np.unique(first) == pytest.approx([0, 1 / 0.9]) and (first == 0).mean() == pytest.approx(0.1, abs=0.002)

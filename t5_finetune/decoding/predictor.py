@@ -1,129 +1,182 @@
-"""Runs a model without training it, over all of an engine's devices: generation, loss and logits."""
+"""Runs a model without training it, over all of an engine's devices: generation, loss and logits.
 
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+Each batch is sized by a reckoning of its memory. One that proves too large harms nothing, and is made smaller.
+"""
+
+import math
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 import xxhash
-from keras import ops
 
 from t5_finetune.console import say
-from t5_finetune.decoding.cached import Cache, CachedDecoder
-from t5_finetune.decoding.search import Search
-from t5_finetune.engines.base import Engine, Variables
+from t5_finetune.decoding import programs
+from t5_finetune.decoding.memory import generation_bytes, loss_bytes
+from t5_finetune.decoding.programs import PaddedPairs, Sources, Vocabulary, hypotheses
+from t5_finetune.decoding.shapes import CPU_COSTS, GPU_COSTS, BatchShape, ShapeChooser, padded_length
+from t5_finetune.engines.base import Engine, OutOfMemory, Variables
 from t5_finetune.errors import UserError
-from t5_finetune.feed.layout import Example, check_ids, lay_out, lengths_of, padded, without_start
-from t5_finetune.feed.planner import Planner, round_up
-from t5_finetune.feed.updates import batched
-from t5_finetune.model.attention import padded_side
-from t5_finetune.model.loss import batch_totals
-from t5_finetune.model.t5 import T5, Weights, logits
+from t5_finetune.feed.examples import Example, batched, check_ids, lengths_of, padded
+from t5_finetune.feed.planner import Planner
+from t5_finetune.model.batch import Totals
+from t5_finetune.model.objective import Objective
+from t5_finetune.model.t5 import T5
 from t5_finetune.settings.data import Input
 from t5_finetune.settings.decoding import Decoding
 from t5_finetune.text.tokenizers.base import Tokenizer
 
-Tensor = Any
 
+@dataclass(frozen=True)
+class Generated:
+    outputs: list[list[str]]  # for each text; they are empty for an empty text
+    cut_sources: int  # texts that were longer than max_source_length
+    cut_outputs: int  # texts whose first output reached max_length without ending
+    max_length: int
 
-def generate_ids(
-    model: T5, tokenizer: Tokenizer, decoding: Decoding, weights: Weights, batch: Mapping[str, Any]
-) -> Tensor:
-    """[batch, outputs, max_length + 1]: the ids, then 1 where the model would rather have begun with a sentinel."""
-    source, config = padded_side(batch["source"]), model.config
-    decoder = CachedDecoder(model, weights, source, batch["keys"].shape[1], decoding.max_length)
-    sentinel = next((number for number in tokenizer.sentinel_ids if number < config.vocab_size), None)
-
-    def step(tokens: Tensor, position: Tensor, cache: Cache) -> tuple[Tensor, Cache]:
-        scores, cache = decoder.step(tokens, position, cache)
-        if sentinel is not None:
-            first = scores[:, 0]
-            wanted = ops.cond(
-                position == 0, lambda: first[:, sentinel] >= ops.max(first, axis=-1), lambda: cache["untuned"]
-            )
-            cache = cache | {"untuned": wanted}
-        return scores, cache
-
-    search = Search(
-        step, decoder.reorder, decoding, config.start_id, config.end_id, tokenizer.unwritten(config.vocab_size)
-    )
-    live = ops.any(source["mask"], axis=1)
-    ids, cache = search(decoder.empty_cache() | {"untuned": ops.zeros_like(live)}, live, batch["keys"])
-    untuned = ops.broadcast_to(ops.cast(cache["untuned"], "int32")[:, None, None], (*ids.shape[:2], 1))
-    return ops.concatenate([ids, untuned], axis=-1)
-
-
-def hypotheses(decoding: Decoding) -> int:
-    return decoding.outputs if decoding.sample else decoding.beams
-
-
-def padded_logits(model: T5, weights: Weights, batch: Mapping[str, Any]) -> Tensor:
-    scores = logits(
-        model(weights, padded_side(batch["source"]), padded_side(batch["target"])), model.output_matrix(weights)
-    )
-    return ops.reshape(scores, (*batch["target"].shape, -1))
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.outputs, self.cut_sources))
 
 
 class Predictor:
     def __init__(self, engine: Engine, model: T5, weights: Variables) -> None:
         self._engine, self._model, self._weights = engine, model, weights
-        self._programs: dict[Any, Callable] = {}
-        self._shapes: dict[Decoding, set[tuple[int, int]]] = {}
-        self._waste: Counter[tuple[Decoding, int, int]] = Counter()
+        self._replicas = len(engine.devices)
+        self._programs: dict[Hashable, Callable] = {}
+        self._choosers: dict[Hashable, ShapeChooser] = {}
+        self._too_much = math.inf  # the least reckoning of a batch that did not fit
         self._said_untuned = False
 
-    def _run(self, key: Any, function: Callable, batches: Sequence[Any]) -> list[np.ndarray]:
+    def _run(self, key: Hashable, function: Callable, batches: Sequence[tuple]) -> list[np.ndarray]:
         if key not in self._programs:
             self._programs[key] = self._engine.replicate(function, self._weights)
-        try:
-            return [np.asarray(result) for result in self._programs[key](batches)]
-        except Exception as error:
-            if self._engine.is_out_of_memory(error):
-                raise UserError("The device ran out of memory while predicting. Lower the batch size.") from error
-            raise
+        return self._programs[key](batches)
+
+    def _budget(self) -> float:
+        return min(self._too_much - 1, *self._engine.free_bytes())
+
+    def _refusal(self, work: str, reckoned: int, error: OutOfMemory, remedy: str) -> OutOfMemory:
+        free = min(self._engine.free_bytes())
+        needed = error.needed if error.needed and error.needed > free else max(reckoned, free)
+        return OutOfMemory(
+            f"{work} needs about {needed / 1e9:.2f} GB of memory, and the fullest device has {free / 1e9:.2f} GB "
+            f"beside the model. {remedy}"
+        )
 
     def logits(self, source_ids: Any, decoder_ids: Any) -> np.ndarray:
         sources, targets = np.asarray(source_ids), np.asarray(decoder_ids)
         if sources.ndim != 2 or targets.ndim != 2 or len(sources) != len(targets) or not sources.size * targets.size:
             raise UserError(f"logits takes two [batch, length] arrays of ids, not {sources.shape} and {targets.shape}.")
         check_ids(np.concatenate([sources, targets], axis=1), self._model.config)
-        replicas = len(self._engine.devices)
-        spare = ((0, -len(sources) % replicas), (0, 0))
-        shares = zip(
-            np.split(np.pad(sources, spare), replicas), np.split(np.pad(targets, spare), replicas), strict=True
-        )
-        batches = [{"source": source.astype(np.int32), "target": target.astype(np.int32)} for source, target in shares]
-        return np.concatenate(self._run("logits", partial(padded_logits, self._model), batches))[: len(sources)]
+        extra_rows = ((0, -len(sources) % self._replicas), (0, 0))
+        parts = (np.split(np.pad(ids, extra_rows).astype(np.int32), self._replicas) for ids in (sources, targets))
+        batches = [PaddedPairs(*pair) for pair in zip(*parts, strict=True)]
+        try:
+            results = self._run("logits", partial(programs.padded_logits, self._model), batches)
+        except OutOfMemory as error:
+            raise OutOfMemory("These logits do not fit in the device's memory. Ask for fewer rows at once.") from error
+        return np.concatenate(results)[: len(sources)]
+
+    def _loss_bytes(self, planner: Planner) -> int:
+        return loss_bytes(self._model.config, self._model.dtype, planner.shapes[0])
 
     def loss(self, examples: Sequence[Example], batch_size: int) -> dict[str, float]:
         """The mean over all target tokens, and the share of them that is predicted right."""
-        config, totals = self._model.config, np.zeros(3)
-        examples = without_start(examples, config)
-        planner = Planner(lengths_of(examples), min(batch_size, len(examples)), len(self._engine.devices))
+        lengths, size = lengths_of(examples), min(batch_size, len(examples))
+        while True:
+            planner = Planner(lengths, size, self._replicas)
+            can_shrink = size > self._replicas
+            if not can_shrink or self._loss_bytes(planner) <= self._budget():
+                try:
+                    totals = self._totals(examples, size, planner)
+                except OutOfMemory as error:
+                    if not can_shrink:
+                        work = "The loss of one example of {:,} and {:,} tokens".format(*lengths.max(axis=0))
+                        remedy = "Lower --max-source-length or --max-target-length."
+                        raise self._refusal(work, self._loss_bytes(planner), error, remedy) from error
+                    self._too_much = self._loss_bytes(planner)
+                else:
+                    return {"loss": totals.loss / totals.tokens, "accuracy": totals.correct / totals.tokens}
+            size = -(-size // 2)
+
+    def _totals(self, examples: Sequence[Example], batch_size: int, planner: Planner) -> Totals:
+        sums = np.zeros(len(Totals._fields))
         for group in batched(examples, batch_size):
-            for shape, shares in planner.passes(lengths_of(group)):
-                batches = [lay_out(group, chosen, shape, config) for chosen in shares]
-                totals += np.sum(self._run("loss", partial(batch_totals, self._model), batches), axis=0)
-        return {"loss": float(totals[0] / totals[1]), "accuracy": float(totals[2] / totals[1])}
+            for batches in planner.batches(group, self._model.config):
+                sums += np.sum(self._run("loss", Objective(self._model).totals, batches), axis=0)
+        return Totals(*sums.tolist())
 
     def batch_size(self, decoding: Decoding) -> int:
-        """Texts in one round over all devices, unless the user says otherwise."""
-        each = (
-            max(1, 256 // hypotheses(decoding)) if self._engine.on_gpu else max(1, min(32, 128 // hypotheses(decoding)))
-        )
-        return each * len(self._engine.devices)
+        """The most texts in one round over all devices, unless the user says otherwise."""
+        each = 256 // hypotheses(decoding) if self._engine.on_gpu else min(32, 128 // hypotheses(decoding))
+        return max(1, each) * self._replicas
 
-    def _shape(self, decoding: Decoding, rows: int, length: int) -> tuple[int, int]:
-        """A compiled shape that fits. A tighter one is compiled once its absence has cost about as much as that."""
-        known = self._shapes.setdefault(decoding, set())
-        tight = rows, max(32, round_up(length, 2 if length < 128 else 3))
-        best = min((s for s in known if s[0] >= rows and s[1] >= length), key=lambda s: s[0] * s[1], default=tight)
-        self._waste[decoding, *tight] += best[0] * best[1] - tight[0] * tight[1]
-        if self._waste[decoding, *tight] > (3_000_000 if self._engine.on_gpu else 30_000):
-            best = tight
-        known.add(best)
-        return best
+    def _generation_bytes(self, decoding: Decoding, shape: BatchShape) -> int:
+        model = self._model
+        return generation_bytes(model.config, model.dtype, *shape, hypotheses(decoding), decoding.max_length)
+
+    def check_memory(
+        self, examples: Sequence[Example], tokenizer: Tokenizer | None = None, decoding: Decoding | None = None
+    ) -> None:
+        """Raise OutOfMemory unless the longest of these can be validated, and with `decoding` also generated for.
+
+        Nothing is compiled where the reckoning shows that there is room.
+        """
+        longest = max((source for source, _ in examples), key=len), max((target for _, target in examples), key=len)
+        if self._loss_bytes(Planner(lengths_of([longest]), 1, 1)) > self._budget():
+            self.loss([longest], 1)
+        if tokenizer and decoding:
+            shape = BatchShape(1, padded_length(len(longest[0])))
+            if self._generation_bytes(decoding, shape) > self._budget():
+                self.generate_ids([longest[0].tolist()], tokenizer, decoding)
+
+    def _sources(self, sources: Sequence[Sequence[int]], seeds: np.ndarray, shape: BatchShape) -> Sources:
+        config, filling = self._model.config, shape.rows - len(sources)
+        ids = padded(sources, shape.rows, shape.length, config.pad_id)
+        check_ids(ids, config)
+        lengths = np.array([len(source) for source in sources] + [0] * filling, np.int32)
+        return Sources(ids, lengths, np.pad(seeds, ((0, filling), (0, 0))))
+
+    def _search(
+        self,
+        sources: Sequence[Sequence[int]],
+        seeds: np.ndarray,
+        numbers: list[int],
+        vocabulary: Vocabulary,
+        decoding: Decoding,
+        most_rows: int,
+    ) -> Iterator[tuple[int, np.ndarray]]:
+        """For each of these sources, longest first: its number, and its row of the program's result."""
+        replicas = self._replicas
+        key = decoding.model_copy(update={"restore": True}), xxhash.xxh3_64_intdigest(vocabulary.banned.tobytes())
+        costs = GPU_COSTS if self._engine.on_gpu else CPU_COSTS
+        chooser = self._choosers.setdefault(key, ShapeChooser(replicas, costs))
+        program = partial(programs.generate_ids, self._model, vocabulary, decoding)
+        numbers, done, budget = sorted(numbers, key=lambda number: -len(sources[number])), 0, self._budget()
+
+        def fits(shape: BatchShape) -> bool:
+            return self._generation_bytes(decoding, shape) <= min(budget, self._too_much - 1)
+
+        while done < len(numbers):
+            waiting = numbers[done : done + most_rows * replicas]
+            shape = chooser.choose([len(sources[number]) for number in waiting], most_rows, fits)
+            groups = [waiting[: shape.rows * replicas][replica::replicas] for replica in range(replicas)]
+            batches = [self._sources([sources[number] for number in group], seeds[group], shape) for group in groups]
+            try:
+                results = self._run(key, program, batches)
+            except OutOfMemory as error:
+                reckoned = self._generation_bytes(decoding, shape)
+                if shape == (1, padded_length(len(sources[waiting[0]]))):
+                    work = f"Generating for one text of {len(sources[waiting[0]]):,} tokens"
+                    remedy = "Lower --max-source-length, --max-length or --beams."
+                    raise self._refusal(work, reckoned, error, remedy) from error
+                self._too_much = reckoned
+                continue
+            for group, result in zip(groups, results, strict=True):
+                yield from zip(group, result, strict=False)
+                done += len(group)
 
     def generate_ids(
         self,
@@ -135,31 +188,19 @@ class Predictor:
         first: int = 0,
     ) -> list[list[list[int]]]:
         """For each source, its outputs up to the end token. `first` is the first source's number in the whole input."""
-        config, replicas = self._model.config, len(self._engine.devices)
-        size = batch_size or self.batch_size(decoding)
-        rows = min(-(-size // replicas), 1 << (-(-len(sources) // replicas) - 1).bit_length())
-        order = sorted(range(len(sources)), key=lambda index: -len(sources[index]))
-        key = decoding.changed({"restore": True})
-        program = partial(generate_ids, self._model, tokenizer, decoding)
+        config, count = self._model.config, hypotheses(decoding)
+        most_rows = -(-(batch_size or self.batch_size(decoding)) // self._replicas)
+        # A sample depends on the seed and the text's number, not on its batch.
+        seeds = np.zeros((len(sources), count), np.uint32)
+        for number, output in np.ndindex(seeds.shape) if decoding.sample else ():
+            seeds[number, output] = xxhash.xxh32_intdigest(b"%d %d" % (first + number, output), seed)
+        first_sentinel = next((token for token in tokenizer.sentinel_ids if token < config.vocab_size), None)
+        vocabulary = Vocabulary(tokenizer.unwritten(config.vocab_size), first_sentinel)
         results: list[list[list[int]]] = [[] for _ in sources]
         untuned = 0
-        for group in batched(order, rows * replicas):
-            shape = self._shape(key, rows, len(sources[group[0]]))
-            shares = [group[replica::replicas] for replica in range(replicas)]
-            batches = []
-            for share in shares:
-                # A sample depends on the seed and the text's number, not on its batch.
-                keys = [
-                    [xxhash.xxh32_intdigest(b"%d %d" % (first + i, n), seed) for n in range(hypotheses(decoding))]
-                    for i in share
-                ]
-                ids = padded([sources[index] for index in share], *shape)
-                check_ids(ids, config)
-                batches.append({"source": ids, "keys": padded(keys, shape[0], hypotheses(decoding), np.uint32)})
-            for share, generated in zip(shares, self._run(key, program, batches), strict=True):
-                for index, outputs in zip(share, generated.tolist(), strict=False):
-                    untuned += outputs[0][-1]
-                    results[index] = [ids[: [*ids[:-1], config.end_id].index(config.end_id)] for ids in outputs]
+        for number, rows in self._search(sources, seeds, list(range(len(sources))), vocabulary, decoding, most_rows):
+            untuned += rows[0, -1]
+            results[number] = [ids[: [*ids, config.end_id].index(config.end_id)] for ids in rows[:, :-1].tolist()]
         if 2 * untuned > len(sources) and not self._said_untuned:
             self._said_untuned = True
             say("This model wants to begin with a sentinel such as <extra_id_0>: it is untuned. Fine-tune it first.")
@@ -174,14 +215,16 @@ class Predictor:
         batch_size: int | None = None,
         seed: int = 0,
         first: int = 0,
-    ) -> tuple[list[list[str]], int]:
-        """Each text's outputs, which are empty for an empty text; and how many texts were cut."""
+    ) -> Generated:
         whole = [tokenizer.ids(settings.prefix + text) for text in texts]
         sources = [tokenizer.wrap(ids, settings.max_source_length) for ids in whole]
-        outputs = [
-            [tokenizer.decode(ids, text if decoding.restore else None) if text.strip() else "" for ids in own]
-            for text, own in zip(
-                texts, self.generate_ids(sources, tokenizer, decoding, batch_size, seed, first), strict=True
-            )
-        ]
-        return outputs, sum(len(tokenizer.wrap(ids)) > settings.max_source_length for ids in whole)
+        outputs, cut_outputs = [], 0
+        generated = self.generate_ids(sources, tokenizer, decoding, batch_size, seed, first)
+        for text, sequences in zip(texts, generated, strict=True):
+            if not text.strip():
+                outputs.append([""] * len(sequences))
+                continue
+            outputs.append([tokenizer.decode(ids, text if decoding.restore else None) for ids in sequences])
+            cut_outputs += len(sequences[0]) == decoding.max_length
+        cut_sources = sum(len(tokenizer.wrap(ids)) > settings.max_source_length for ids in whole)
+        return Generated(outputs, cut_sources, cut_outputs, decoding.max_length)

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from t5_finetune.machine.tensorflow import configure, tf  # isort: skip (before Keras, to keep it quiet)
-from t5_finetune.decoding.predictor import generate_ids, hypotheses
+from t5_finetune.decoding.programs import Sources, Vocabulary, generate_ids, hypotheses
+from t5_finetune.model.grid import lengths_before_padding
 from t5_finetune.model.t5 import T5
 from t5_finetune.weights.checkpoint import Checkpoint
 
@@ -18,10 +19,11 @@ def write_saved_model(checkpoint: Checkpoint, batch_size: int, folder: Path) -> 
     module.weights = {name: tf.Variable(value, trainable=False) for name, value in checkpoint.tensors.items()}
 
     @tf.function(jit_compile=True, autograph=False)
-    def decode_batch(ids: Any, keys: Any) -> Any:
+    def decode_batch(ids: Any, seeds: Any) -> Any:
         weights = {name: variable.read_value() for name, variable in module.weights.items()}
-        batch = {"source": ids, "keys": keys}
-        return generate_ids(T5(checkpoint.config), tokenizer, decoding, weights, batch)[:, :, :-1]
+        sources = Sources(ids, lengths_before_padding(ids, checkpoint.config.pad_id), seeds)
+        vocabulary = Vocabulary(tokenizer.unwritten(checkpoint.config.vocab_size))
+        return generate_ids(T5(checkpoint.config), vocabulary, decoding, weights, sources)[:, :, :-1]
 
     # XLA needs fixed shapes, so any input is padded to whole batches of one width.
     @tf.function(input_signature=[tf.TensorSpec((None, None), tf.int32, "source_ids")], autograph=False)
@@ -34,7 +36,10 @@ def write_saved_model(checkpoint: Checkpoint, batch_size: int, folder: Path) -> 
             "an id is outside the vocabulary",
         )
         batches = tf.reshape(
-            tf.pad(source_ids, ((0, -rows % batch_size), (0, width - length))), (-1, batch_size, width)
+            tf.pad(
+                source_ids, ((0, -rows % batch_size), (0, width - length)), constant_values=checkpoint.config.pad_id
+            ),
+            (-1, batch_size, width),
         )
 
         def decode(ids: Any) -> Any:

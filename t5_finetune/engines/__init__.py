@@ -7,7 +7,7 @@ import sys
 
 from t5_finetune.engines.base import Engine
 from t5_finetune.errors import UserError
-from t5_finetune.machine.hardware import allow_float8_kernels
+from t5_finetune.machine.hardware import default_xla_flag
 from t5_finetune.settings.training import Devices
 
 
@@ -30,5 +30,8 @@ def choose_backend(backend: str | None) -> str:
 def start_engine(devices: Devices, training: bool = False) -> Engine:
     """Only training joins the cluster that TF_CONFIG describes."""
     if devices.precision == "float8":
-        allow_float8_kernels()
-    return importlib.import_module(f"{__name__}.{choose_backend(devices.backend)}").start(devices, training)
+        # XLA's own product kernels would take the float8 products first, and run them in bfloat16.
+        default_xla_flag("xla_gpu_enable_triton_gemm", "false")
+    engine = importlib.import_module(f"{__name__}.{choose_backend(devices.backend)}").start(devices, training)
+    engine.memory_limit = devices.memory_limit_bytes
+    return engine

@@ -4,37 +4,78 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
+import numpy as np
+import psutil
+
+from t5_finetune.errors import UserError
 from t5_finetune.machine.cluster import Cluster
+from t5_finetune.model.batch import Batch, Tensor, Totals, Weights
+from t5_finetune.model.parameters import Parameter
 from t5_finetune.settings.training import Memory
 
-Tensor = Any
-Tree = Any  # nested dicts of tensors
 Variables = Mapping[str, Any]  # Keras variables by name
-Totals = Callable[[Tree, Tree], Tensor]  # (weights, batch) to [summed loss, tokens, correct]
+Tensors = dict[str, Tensor]
+Input = TypeVar("Input")  # a named tuple of arrays
 
 
-class Rule(Protocol):
+class OutOfMemory(UserError):
+    """Work does not fit on a device. `needed` is its working memory in bytes, where that is known."""
+
+    def __init__(self, message: str = "A device ran out of memory.", needed: int | None = None) -> None:
+        super().__init__(message)
+        self.needed = needed
+
+
+class Objective(Protocol):
+    """As `model.objective` has it. An engine sums whatever fields the totals have."""
+
+    @property
+    def zero_totals(self) -> Totals: ...
+
+    def __call__(self, weights: Weights, batch: Batch) -> tuple[Tensor, Totals]: ...
+
+
+class UpdateRule(Protocol):
     """The optimizer, as `training.optimizers` has it."""
 
-    state: Variables
+    parameters: Mapping[str, Parameter]  # the trainable ones
+
+    @property
+    def state(self) -> Variables: ...
 
     def state_names(self, weight: str) -> list[str]: ...
 
-    def squared_norm(self, gradients: Tree) -> Tensor: ...
+    def squared_norm(self, gradients: Tensors) -> Tensor: ...
 
     def update(
-        self, weights: Tree, state: Tree, gradients: Tree, totals: Tensor, squared_norm: Tensor, factor: Tensor
-    ) -> tuple[Tree, Tree, Tensor]: ...
+        self, weights: Tensors, state: Tensors, gradients: Tensors, totals: Totals, squared_norm: Tensor, factor: Tensor
+    ) -> tuple[Tensors, Tensors, Tensor]: ...
+
+
+class Footprint(NamedTuple):
+    """A parameter's shape, and the bytes that training keeps of it between updates."""
+
+    shape: tuple[int, ...]
+    weight: int
+    gradient: int
+    state: int
 
 
 class Stepper(ABC):
     """Holds each replica's running sums of gradients. Calls return before the device has finished."""
 
     @abstractmethod
-    def accumulate(self, batches: Sequence[Tree], first: bool) -> Tensor:
-        """Add the gradients of one batch on each replica; `first` starts new sums. Returns a tensor to wait on."""
+    def check_memory(self, batches: Sequence[Batch]) -> None:
+        """Compile a pass of each batch's shape, and raise OutOfMemory unless all fit on every replica.
+
+        It harms nothing and waits for no other machine. Call it between updates.
+        """
+
+    @abstractmethod
+    def accumulate(self, batches: Sequence[Batch], first: bool) -> None:
+        """Add the gradients of one batch on each replica; `first` starts new sums."""
 
     @abstractmethod
     def apply(self, factor: float) -> Tensor:
@@ -42,10 +83,10 @@ class Stepper(ABC):
 
     @abstractmethod
     def transfer(self) -> None:
-        """Move between devices what `apply` moves, change nothing, and wait."""
+        """Between updates, move what `apply` moves between devices, change no weight, and wait."""
 
     @abstractmethod
-    def compiled_text(self, batches: Sequence[Tree]) -> str:
+    def compiled_text(self, batch: Batch) -> str:
         """The optimized program of `accumulate`."""
 
     @abstractmethod
@@ -65,21 +106,23 @@ class Engine(ABC):
     on_gpu: bool
     has_bfloat16: bool
     cluster: Cluster | None
+    memory_limit: int | None = None  # the user's, in bytes
 
     @abstractmethod
     def scope(self) -> AbstractContextManager:
         """Variables made inside have a copy on each device."""
 
     @abstractmethod
-    def state_scope(self, weight: str, sizes: Mapping[str, int], memory: Memory) -> AbstractContextManager:
-        """Where the optimizer's state for one of the weights, which have these `sizes`, is made."""
+    def state_scopes(self, sizes: Mapping[str, int], memory: Memory) -> Callable[[str], AbstractContextManager]:
+        """For each of the weights, which have these sizes, where its optimizer state is made."""
 
     @abstractmethod
-    def trace_once(self, function: Callable, layer: bool = False) -> Callable:
-        """Make repeated calls inside one program share a trace, which shortens start-up.
+    def trace_once(self, function: Callable) -> Callable:
+        """Make repeated calls inside one program share a trace, which shortens start-up."""
 
-        Only a `layer` can be differentiated. It returns one tensor, and all its calls have the same shapes.
-        """
+    @abstractmethod
+    def trace_layer_once(self, layer: Callable[[list[Tensor]], Tensor]) -> Callable[[list[Tensor]], Tensor]:
+        """`trace_once` for a function that is differentiated. All its calls have the same shapes."""
 
     @abstractmethod
     def pullback(self, function: Callable, arguments: list[Tensor], upstream: Tensor) -> Sequence[Tensor]:
@@ -87,16 +130,40 @@ class Engine(ABC):
 
     @abstractmethod
     def replicate(
-        self, function: Callable[[Tree, Tree], Tensor], weights: Variables
-    ) -> Callable[[Sequence[Tree]], list]:
-        """Compile function(weights, batch). The result takes a batch for each replica and runs them side by side."""
+        self, function: Callable[[Weights, Input], Tensor], weights: Variables
+    ) -> Callable[[Sequence[Input]], list[np.ndarray]]:
+        """Compile function(weights, batch). The result takes a batch for each replica and runs them side by side.
+
+        If they do not fit it raises OutOfMemory, and harms nothing.
+        """
 
     @abstractmethod
-    def stepper(self, totals: Totals, rule: Rule, weights: Variables, memory: Memory) -> Stepper: ...
+    def stepper(self, objective: Objective, rule: UpdateRule, weights: Variables, memory: Memory) -> Stepper: ...
 
     @abstractmethod
-    def is_out_of_memory(self, error: Exception) -> bool: ...
+    def will_hold(self, footprints: Mapping[str, Footprint], memory: Memory) -> list[int]:
+        """For each replica, the bytes that training would keep there between updates."""
+
+    @abstractmethod
+    def reserve_memory(self) -> None:
+        """Take the GPUs' free memory in one block, so that nothing can come between a plan and its use."""
+
+    @abstractmethod
+    def _gpu_free_bytes(self) -> list[int]: ...
+
+    def free_bytes(self) -> list[int]:
+        """For each replica, what it may still allocate. Replicas on the CPU divide the machine's memory."""
+        if self.on_gpu:
+            return self._gpu_free_bytes()
+        free = psutil.virtual_memory().available
+        if self.memory_limit:
+            free = min(free, max(0, self.memory_limit - psutil.Process().memory_info().rss))
+        return [free // len(self.devices)] * len(self.devices)
 
     @abstractmethod
     def peak_bytes(self) -> int | None:
         """The most memory that any of the GPUs has had in use; None on the CPU."""
+
+    @abstractmethod
+    def reporting_memory(self) -> AbstractContextManager:
+        """Turns the framework's own error for lack of memory into OutOfMemory."""

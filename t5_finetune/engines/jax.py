@@ -8,14 +8,25 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from t5_finetune.engines.base import Engine, Rule, Stepper, Tensor, Totals, Tree, Variables
-from t5_finetune.engines.jax_step import AXIS, JaxStepper, first_of_each
+from t5_finetune.engines.base import Engine, Footprint, Input, Objective, Stepper, UpdateRule, Variables
+from t5_finetune.engines.jax_replicas import (
+    AXIS,
+    Replicas,
+    lowered,
+    reporting_memory,
+    shapes_of,
+    without_replica_axis,
+    working_bytes,
+)
+from t5_finetune.engines.jax_step import JaxStepper, sharded_axis
 from t5_finetune.errors import UserError
+from t5_finetune.machine import nvidia
 from t5_finetune.machine.cluster import JOIN_SECONDS, Cluster, described
-from t5_finetune.machine.hardware import choose_gpus, compile_cache, reuse_freed_memory, wants_gpus
+from t5_finetune.machine.compile_cache import compile_cache
+from t5_finetune.machine.hardware import choose_gpus, reuse_freed_memory, wants_gpus
+from t5_finetune.model.batch import Tensor, Weights
 from t5_finetune.settings.training import Devices, Memory
 
 
@@ -50,74 +61,106 @@ class _Cluster(Cluster):
 
 class JaxEngine(Engine):
     name = "JAX"
+    reporting_memory = staticmethod(reporting_memory)
 
     def __init__(self, devices: list[Any], has_bfloat16: bool, cluster: Cluster | None) -> None:
-        self.devices = [f"{device.platform}:{device.id}" for device in devices]
-        self.on_gpu, self.has_bfloat16, self.cluster = devices[0].platform != "cpu", has_bfloat16, cluster
-        self.mesh = Mesh(np.array(devices), (AXIS,))
-        self.whole, self.split = NamedSharding(self.mesh, P()), NamedSharding(self.mesh, P(AXIS))
-        # The last CPU device plays the host, which keeps it apart from CPU replicas where there is a spare one.
-        self.host = jax.local_devices(backend="cpu")[-1]
+        self.replicas, self.has_bfloat16, self.cluster = Replicas(devices), has_bfloat16, cluster
+        self.devices, self.on_gpu = [f"{device.platform}:{device.id}" for device in devices], self.replicas.on_gpu
 
     def scope(self) -> AbstractContextManager:
         # Variables begin in host memory, and go to the devices in the layout that their first use asks for.
-        return jax.default_device(self.host)
+        return jax.default_device(self.replicas.host)
 
-    def state_scope(self, weight: str, sizes: Mapping[str, int], memory: Memory) -> AbstractContextManager:
-        return self.scope()
+    def state_scopes(self, sizes: Mapping[str, int], memory: Memory) -> Callable[[str], AbstractContextManager]:
+        return lambda weight: self.scope()
 
-    def trace_once(self, function: Callable, layer: bool = False) -> Callable:
+    def will_hold(self, footprints: Mapping[str, Footprint], memory: Memory) -> list[int]:
+        count, held = len(self.devices), 0
+        for part in footprints.values():
+            whole = part.weight + part.gradient + (0 if memory.offload else part.state)
+            held += whole if sharded_axis(part.shape, count, memory) is None else whole // count
+        return [held] * count
+
+    def trace_once(self, function: Callable) -> Callable:
         return jax.jit(function)
+
+    def trace_layer_once(self, layer: Callable[[list[Tensor]], Tensor]) -> Callable[[list[Tensor]], Tensor]:
+        return jax.jit(layer)
 
     def pullback(self, function: Callable, arguments: list[Tensor], upstream: Tensor) -> Sequence[Tensor]:
         return jax.vjp(function, arguments)[1](upstream)[0]
 
-    @staticmethod
-    def placed(variables: Variables, sharding: Callable[[Any], Any]) -> Tree:
-        """The variables' values, each laid out as sharding(value). A callback may have assigned them anywhere."""
-        for variable in variables.values():
-            if variable.value.sharding != (wanted := sharding(variable.value)):
-                variable.assign(jax.device_put(variable.value, wanted))
-        return {name: variable.value for name, variable in variables.items()}
-
-    def stacked(self, batches: Sequence[Tree]) -> Tree:
-        return jax.device_put(jax.tree.map(lambda *leaves: np.stack(leaves), *batches), self.split)
-
     def replicate(
-        self, function: Callable[[Tree, Tree], Tensor], weights: Variables
-    ) -> Callable[[Sequence[Tree]], list]:
-        def local(values: Tree, batch: Tree) -> Tensor:
-            return function(values, first_of_each(batch))[None]
+        self, function: Callable[[Weights, Input], Tensor], weights: Variables
+    ) -> Callable[[Sequence[Input]], list[np.ndarray]]:
+        replicas = self.replicas
+        compiled: dict[tuple, Any] = {}
+
+        def on_a_replica(values: Weights, batch: Input) -> Tensor:
+            return function(values, without_replica_axis(batch))[None]
 
         program = jax.jit(
-            jax.shard_map(local, mesh=self.mesh, in_specs=(P(), P(AXIS)), out_specs=P(AXIS), check_vma=False)
+            jax.shard_map(on_a_replica, mesh=replicas.mesh, in_specs=(P(), P(AXIS)), out_specs=P(AXIS), check_vma=False)
         )
 
-        def on_the_mesh(value: Any) -> Any:  # weights that training has sharded stay so
-            return value.sharding if getattr(value.sharding, "mesh", None) == self.mesh else self.whole
+        def on_the_mesh(value: Tensor) -> Any:  # weights that training has sharded stay so
+            return value.sharding if getattr(value.sharding, "mesh", None) == replicas.mesh else replicas.whole
 
-        return lambda batches: list(np.asarray(program(self.placed(weights, on_the_mesh), self.stacked(batches))))
+        def run(batches: Sequence[Input]) -> list[np.ndarray]:
+            with reporting_memory():
+                values, stacked = replicas.placed(weights, on_the_mesh), replicas.stacked(batches)
+                key = shapes_of(stacked), tuple(value.sharding for value in values.values())
+                if key not in compiled:
+                    compiled[key] = lowered(program, values, stacked).compile()
+                replicas.require(working_bytes(compiled[key]))
+                return list(np.asarray(compiled[key](values, stacked)))
 
-    def stepper(self, totals: Totals, rule: Rule, weights: Variables, memory: Memory) -> Stepper:
-        return JaxStepper(self, totals, rule, weights, memory)
+        return run
 
-    def is_out_of_memory(self, error: Exception) -> bool:
-        return "RESOURCE_EXHAUSTED" in str(error)
+    def stepper(self, objective: Objective, rule: UpdateRule, weights: Variables, memory: Memory) -> Stepper:
+        return JaxStepper(self.replicas, self.cluster, objective, rule, weights, memory)
+
+    def reserve_memory(self) -> None:
+        """JAX takes its whole part of a GPU with the first array."""
+
+    def _gpu_free_bytes(self) -> list[int]:
+        return self.replicas.free_bytes() or [card.total_bytes for card in nvidia.cards()[: len(self.devices)]]
 
     def peak_bytes(self) -> int | None:
-        return max(device.memory_stats()["peak_bytes_in_use"] for device in self.mesh.devices) if self.on_gpu else None
+        if not self.on_gpu:
+            return None
+        return max((device.memory_stats() or {}).get("peak_bytes_in_use", 0) for device in self.replicas.devices)
 
 
 _join = cache(_Cluster)
 
 
+def choose_memory_fraction(devices: Devices) -> None:
+    """JAX's default is 75% of a card, whatever is free. It takes one fraction for all, so the fullest card decides."""
+    if not wants_gpus(devices) or {"XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"} & set(os.environ):
+        return
+    numbers = None if devices.gpus == "all" else [int(number) for number in devices.gpus.split(",")]
+    cards = [card for card in nvidia.cards() if numbers is None or card.number in numbers]
+    limit = devices.memory_limit_bytes or float("inf")
+    if fractions := [min(nvidia.usable_bytes(card), limit) / card.total_bytes for card in cards]:
+        os.environ["XLA_CLIENT_MEM_FRACTION"] = f"{max(min(fractions), 0.001):.4f}"
+
+
+@cache
+def _use_compile_cache() -> None:
+    from jax._src.compilation_cache import decompress_executable
+
+    if jax.config.jax_compilation_cache_dir is None and (
+        folder := compile_cache("jax", jax.__version__, decompress_executable)
+    ):
+        jax.config.update("jax_compilation_cache_dir", str(folder))
+
+
 def start(devices: Devices, training: bool) -> Engine:
     cpus = devices.cpu_replicas or 1
     reuse_freed_memory()
-    if jax.config.jax_compilation_cache_dir is None and (folder := compile_cache("jax", jax.__version__)):
-        jax.config.update("jax_compilation_cache_dir", str(folder))
-    # Otherwise recent GPUs round float32 products to 10 bits.
-    os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")
+    _use_compile_cache()
+    choose_memory_fraction(devices)
     with suppress(RuntimeError):  # JAX has already started
         if cpus > max(1, jax.config.jax_num_cpu_devices):
             jax.config.update("jax_num_cpu_devices", cpus)
@@ -125,6 +168,11 @@ def start(devices: Devices, training: bool) -> Engine:
     cluster = _join(addresses[0], len(addresses), index) if len(addresses) > 1 else None
     usable = [device for device in jax.local_devices() if device.platform != "cpu"] if wants_gpus(devices) else []
     chosen = [usable[number] for number in choose_gpus(devices, len(usable), "JAX", "jax-cuda")]
+    if len(kinds := {gpu.device_kind for gpu in chosen}) > 1:
+        raise UserError(
+            f"JAX compiles one program for all GPUs, and these differ: {', '.join(sorted(kinds))}. "
+            "Choose like ones with --gpus, or use --backend tensorflow."
+        )
     if chosen:
         return JaxEngine(chosen, all(float(getattr(gpu, "compute_capability", 8)) >= 8 for gpu in chosen), cluster)
     if len(processors := jax.local_devices(backend="cpu")) < cpus:

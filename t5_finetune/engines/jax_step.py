@@ -10,159 +10,218 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, SingleDeviceSharding
 from jax.sharding import PartitionSpec as P
 
-from t5_finetune.engines.base import Rule, Stepper, Tensor, Totals, Tree, Variables
+from t5_finetune.engines.base import Objective, Stepper, Tensors, UpdateRule, Variables
+from t5_finetune.engines.jax_replicas import (
+    AXIS,
+    Replicas,
+    lowered,
+    reporting_memory,
+    shapes_of,
+    without_replica_axis,
+    working_bytes,
+)
+from t5_finetune.machine.cluster import Cluster
+from t5_finetune.model.batch import Batch, Tensor, Totals
 from t5_finetune.settings.training import Memory
 
-AXIS = "replica"
+Sums = tuple[Tensors, Totals]
+# Each all-reduce joins its gradients in a buffer of at most this size.
 _FEW_ALL_REDUCES = {"xla_gpu_all_reduce_combine_threshold_bytes": 2**30}
 
 
-def first_of_each(tree: Tree) -> Tree:
-    return jax.tree.map(lambda leaf: leaf[0], tree)
+def _over_replicas(sums: Sums, keepdims: bool = False) -> Sums:
+    return jax.tree.map(lambda leaf: leaf.sum(axis=0, keepdims=keepdims), sums)
 
 
-def _summed(tree: Tree) -> Tree:
-    return jax.tree.map(lambda leaf: leaf.sum(axis=0), tree)
+def sharded_axis(shape: Sequence[int], replicas: int, memory: Memory) -> int | None:
+    """The axis along which an array of this shape is divided among the replicas, if any."""
+    if not memory.shard or replicas == 1 or len(shape) < 2:
+        return None
+    return next((axis for axis, size in enumerate(shape) if size % replicas == 0), None)
 
 
 class JaxStepper(Stepper):
     """A gradient sum is [replicas, ...], a part on each; or, if its weight is sharded, [1, ...] and sharded alike."""
 
-    def __init__(self, engine: Any, totals: Totals, rule: Rule, weights: Variables, memory: Memory) -> None:
-        self._engine, self._weights, self._state, self._memory = engine, weights, rule.state, memory
-        self._sums: Tree = None
-        self._host = SingleDeviceSharding(engine.host)
-        axes = {name: self._axis(weight.shape) for name, weight in weights.items()}
-        self._sum_specs = (
-            {name: P(AXIS) if a is None else P(*[None] * (a + 1), AXIS) for name, a in axes.items()},
-            P(AXIS),
-        )
+    def __init__(
+        self,
+        replicas: Replicas,
+        cluster: Cluster | None,
+        objective: Objective,
+        rule: UpdateRule,
+        weights: Variables,
+        memory: Memory,
+    ) -> None:
+        self._replicas, self._objective, self._rule, self._memory = replicas, objective, rule, memory
+        self._weights, self._state = weights, rule.state
+        self._trained = {name: weights[name] for name in rule.parameters}
+        self._sums: Sums | None = None
+        self._host = SingleDeviceSharding(replicas.host)
+        self._passes: dict[tuple, Any] = {}  # compiled, by their batch's shapes
+        self._compiled_update: Any = None
 
-        def add_gradients(values: Tree, first: Tensor, sums: Tree, batch: Tree) -> Tree:
-            def loss(values: Tree) -> tuple[Tensor, Tensor]:
-                # The gradient of gathering a weight is its reduce-scatter.
-                whole = {
-                    name: value if axes[name] is None else jax.lax.all_gather(value, AXIS, axis=axes[name], tiled=True)
-                    for name, value in values.items()
-                }
-                own = totals(whole, first_of_each(batch))
-                return own[0], own
-
-            return jax.tree.map(lambda old, x: jnp.where(first, x, old + x), sums, jax.grad(loss, has_aux=True)(values))
-
-        def apply_update(values: Tree, state: Tree, sums: Tree, factor: Tensor) -> Tree:
-            gradients, summed = _summed(sums)
-            return rule.update(values, state, gradients, summed, rule.squared_norm(gradients), factor)
-
-        layouts = [{name: self._layout(v) for name, v in own.items()} for own in (weights, self._state)]
-        specs = {name: layout.spec for name, layout in layouts[0].items()}, P(), self._sum_specs, P(AXIS)
+        weight_specs = {name: self._layout(weight).spec for name, weight in weights.items()}
+        sum_specs = jax.tree.map(lambda leaf: leaf.sharding.spec, self._described_sums())
         # Without check_vma, gradients stay on their replica instead of being summed in every pass.
-        each = jax.shard_map(
-            add_gradients, mesh=engine.mesh, in_specs=specs, out_specs=self._sum_specs, check_vma=False
+        on_each = jax.shard_map(
+            self._add_gradients,
+            mesh=replicas.mesh,
+            in_specs=(weight_specs, P(), sum_specs, P(AXIS)),
+            out_specs=sum_specs,
+            check_vma=False,
         )
-        self.gradient_program = jax.jit(each, donate_argnums=2)
-        outputs = self._host if memory.offload else (*layouts, engine.whole)
-        self.update_program = jax.jit(
-            apply_update, donate_argnums=(0, 1), out_shardings=outputs, compiler_options=_FEW_ALL_REDUCES
+        self._gradient_program = jax.jit(on_each, donate_argnums=2)
+        layouts = [{name: self._layout(v) for name, v in group.items()} for group in (self._trained, self._state)]
+        self._update_program = jax.jit(
+            self._apply_update,
+            donate_argnums=(0, 1),
+            out_shardings=self._host if memory.offload else (*layouts, replicas.whole),
+            compiler_options=_FEW_ALL_REDUCES,
         )
-        self._everyone = self._cluster_mesh() if engine.cluster else None
+        self._machines = self._mesh_of_machines(cluster) if cluster else None
         self._reduce = jax.jit(
-            lambda sums: jax.tree.map(lambda leaf: leaf[None], _summed(sums)),
-            out_shardings=NamedSharding(self._everyone or engine.mesh, P()),
+            lambda sums: _over_replicas(sums, keepdims=True),
+            out_shardings=NamedSharding(self._machines or replicas.mesh, P()),
             compiler_options=_FEW_ALL_REDUCES,
         )
 
-    def _cluster_mesh(self) -> Mesh:
+    def _add_gradients(self, values: Tensors, first: Tensor, sums: Sums, batch: Batch) -> Sums:
+        def loss_of(trained: Tensors) -> tuple[Tensor, Totals]:
+            whole = values | trained
+            for name, weight in self._weights.items():
+                # The gradient of gathering a weight is its reduce-scatter.
+                if (axis := self._axis(weight.shape)) is not None:
+                    whole[name] = jax.lax.all_gather(whole[name], AXIS, axis=axis, tiled=True)
+            return self._objective(whole, without_replica_axis(batch))
+
+        added = jax.grad(loss_of, has_aux=True)({name: values[name] for name in self._trained})
+        return jax.tree.map(lambda old, new: jnp.where(first, new, old + new), sums, added)
+
+    def _apply_update(self, values: Tensors, state: Tensors, sums: Sums, factor: Tensor) -> tuple:
+        gradients, totals = _over_replicas(sums)
+        return self._rule.update(values, state, gradients, totals, self._rule.squared_norm(gradients), factor)
+
+    def _mesh_of_machines(self, cluster: Cluster) -> Mesh:
         """The first device of every worker."""
-        first = self._engine.mesh.devices[0]
+        first = self._replicas.devices[0]
         by_id = {device.id: device for device in jax.devices(first.platform)}
-        return Mesh(np.array([by_id[int(own)] for own in self._engine.cluster.gather(b"%d" % first.id)]), (AXIS,))
+        return Mesh(np.array([by_id[int(number)] for number in cluster.gather(b"%d" % first.id)]), (AXIS,))
 
     def _axis(self, shape: Sequence[int]) -> int | None:
-        """The axis along which an array of this shape is sharded, if any."""
-        replicas = len(self._engine.devices)
-        sharded = self._memory.shard and replicas > 1 and len(shape) > 1
-        return next((axis for axis, size in enumerate(shape) if sharded and size % replicas == 0), None)
+        return sharded_axis(shape, len(self._replicas.devices), self._memory)
 
     def _layout(self, array: Any) -> NamedSharding:
         axis = self._axis(array.shape)
-        return self._engine.whole if axis is None else NamedSharding(self._engine.mesh, P(*[None] * axis, AXIS))
+        return self._replicas.whole if axis is None else NamedSharding(self._replicas.mesh, P(*[None] * axis, AXIS))
 
-    def _described_sums(self) -> Tree:
-        def described(spec: P, shape: tuple[int, ...]) -> jax.ShapeDtypeStruct:
-            parts = len(self._engine.devices) if spec == P(AXIS) else 1
-            return jax.ShapeDtypeStruct((parts, *shape), "float32", sharding=NamedSharding(self._engine.mesh, spec))
+    def _described(self, variables: Variables) -> Tensors:
+        """Shapes and layouts, with which a program compiles and uses no memory."""
+        return {name: jax.ShapeDtypeStruct(v.shape, v.dtype, sharding=self._layout(v)) for name, v in variables.items()}
 
-        shapes = {name: weight.shape for name, weight in self._weights.items()}, (3,)
-        return jax.tree.map(described, self._sum_specs, shapes, is_leaf=lambda node: isinstance(node, P))
+    def _described_sums(self) -> Sums:
+        def described(shape: tuple[int, ...]) -> jax.ShapeDtypeStruct:
+            replicas, axis = self._replicas, self._axis(shape)
+            if axis is None:
+                return jax.ShapeDtypeStruct((len(replicas.devices), *shape), "float32", sharding=replicas.split)
+            sharding = NamedSharding(replicas.mesh, P(*[None] * (axis + 1), AXIS))
+            return jax.ShapeDtypeStruct((1, *shape), "float32", sharding=sharding)
 
-    def described_arguments(self, batch: Tree) -> tuple:
-        """Weights, state, sums and batches as shapes and layouts, with which programs compile and use no memory."""
-        engine = self._engine
-        variables = (
-            {name: jax.ShapeDtypeStruct(v.shape, v.dtype, sharding=self._layout(v)) for name, v in own.items()}
-            for own in (self._weights, self._state)
-        )
-        batches = jax.tree.map(
-            lambda leaf: jax.ShapeDtypeStruct((len(engine.devices), *leaf.shape), leaf.dtype, sharding=engine.split),
-            batch,
-        )
-        return *variables, self._described_sums(), batches
+        gradients = {name: described(weight.shape) for name, weight in self._trained.items()}
+        return gradients, jax.tree.map(lambda zero: described(()), self._objective.zero_totals)
 
-    def accumulate(self, batches: Sequence[Tree], first: bool) -> Tensor:
-        sums = self._sums or jax.tree.map(lambda own: jnp.zeros(own.shape, device=own.sharding), self._described_sums())
-        arguments = self._engine.placed(self._weights, self._layout), first, sums, self._engine.stacked(batches)
-        self._sums = None  # a pass that fails takes the donated sums with it
-        self._sums = self.gradient_program(*arguments)
-        return self._sums[1]
+    def compiled_pass(self, batch: Batch) -> Any:
+        if (key := shapes_of(batch)) not in self._passes:
+            count, split = len(self._replicas.devices), self._replicas.split
+            batches = jax.tree.map(lambda x: jax.ShapeDtypeStruct((count, *x.shape), x.dtype, sharding=split), batch)
+            arguments = self._described(self._weights), np.True_, self._described_sums(), batches
+            self._passes[key] = lowered(self._gradient_program, *arguments).compile()
+        return self._passes[key]
 
-    def _across_machines(self) -> Tree:
-        assert self._everyone is not None
-        engine, split = self._engine, NamedSharding(self._everyone, P(AXIS))
+    def compiled_update(self) -> Any:
+        """Of an update on the replicas of one machine."""
+        if self._compiled_update is None:
+            arguments = self._described(self._trained), self._described(self._state), self._described_sums()
+            self._compiled_update = self._update_program.lower(*arguments, np.float32(1)).compile()
+        return self._compiled_update
 
+    def _allocated_sums(self) -> Sums:
+        if self._sums is None:
+            self._sums = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, device=leaf.sharding), self._described_sums())
+        return self._sums
+
+    def _held_arrays(self) -> list[Tensor]:
+        """Puts them on the replicas, if they are not there yet."""
+        placed = self._replicas.placed
+        state = {} if self._memory.offload else placed(self._state, self._layout)
+        return jax.tree.leaves([placed(self._weights, self._layout), state, self._allocated_sums()])
+
+    def _update_bytes(self) -> int:
+        gradient_bytes = 4 * sum(parameter.size for parameter in self._rule.parameters.values())
+        if self._machines:  # this machine's sum, its part of the exchange, the result, and that on every replica
+            return 4 * gradient_bytes
+        if self._memory.offload:
+            return gradient_bytes if len(self._replicas.devices) > 1 else 0
+        return working_bytes(self.compiled_update())
+
+    def check_memory(self, batches: Sequence[Batch]) -> None:
+        with reporting_memory():
+            jax.block_until_ready(self._held_arrays())
+            for batch in batches:
+                self._replicas.require(working_bytes(self.compiled_pass(batch)))
+            self._replicas.require(self._update_bytes())
+
+    def accumulate(self, batches: Sequence[Batch], first: bool) -> None:
+        with reporting_memory():
+            values, sums = self._replicas.placed(self._weights, self._layout), self._allocated_sums()
+            self._sums = None  # a pass that fails takes the donated sums with it
+            self._sums = self.compiled_pass(batches[0])(values, np.bool_(first), sums, self._replicas.stacked(batches))
+
+    def _across_machines(self, machines: Mesh) -> Sums:
         def as_part(leaf: Tensor) -> Tensor:
-            shape = (engine.cluster.size, *leaf.shape[1:])
-            return jax.make_array_from_single_device_arrays(
-                shape, split, [jax.device_put(leaf, engine.mesh.devices[0])]
-            )
+            shape, part = (machines.size, *leaf.shape[1:]), jax.device_put(leaf, self._replicas.devices[0])
+            return jax.make_array_from_single_device_arrays(shape, NamedSharding(machines, P(AXIS)), [part])
 
-        local = jax.tree.map(lambda leaf: leaf.sum(axis=0, keepdims=True), self._sums)
-        summed = self._reduce(jax.tree.map(as_part, local))
-        return jax.tree.map(lambda leaf: jax.device_put(leaf.addressable_data(0), engine.whole), summed)
+        summed = self._reduce(jax.tree.map(as_part, _over_replicas(self._allocated_sums(), keepdims=True)))
+        return jax.tree.map(lambda leaf: jax.device_put(leaf.addressable_data(0), self._replicas.whole), summed)
 
-    def update_arguments(self, factor: float = 1.0) -> tuple:
-        placed = self._engine.placed
-        values, sums = placed(self._weights, self._layout), self._across_machines() if self._everyone else self._sums
+    def _update_arguments(self) -> tuple[Tensors, Tensors, Sums]:
+        placed = self._replicas.placed
+        values = placed(self._trained, self._layout)
+        sums = self._across_machines(self._machines) if self._machines else self._allocated_sums()
         if not self._memory.offload:
-            return values, placed(self._state, self._layout), sums, np.float32(factor)
-        values, sums = jax.device_put(
-            (values, sums if self._everyone else self._reduce(sums)), self._host, may_alias=False
-        )
-        return values, placed(self._state, lambda _: self._host), sums, np.float32(factor)
+            return values, placed(self._state, self._layout), sums
+        if len(self._replicas.devices) > 1 and not self._machines:
+            sums = self._reduce(sums)
+        values, sums = jax.device_put((values, sums), self._host, may_alias=False)
+        return values, placed(self._state, lambda array: self._host), sums
 
     def apply(self, factor: float) -> Tensor:
-        *new, metrics = self.update_program(*self.update_arguments(factor))
-        for variables, values in zip((self._weights, self._state), new, strict=True):
+        with reporting_memory():
+            program = self._update_program if self._machines or self._memory.offload else self.compiled_update()
+            new_values, new_state, metrics = program(*self._update_arguments(), np.float32(factor))
+        for variables, values in ((self._trained, new_values), (self._state, new_state)):
             for name, value in values.items():
                 variables[name].assign(value)
         return metrics
 
     def transfer(self) -> None:
-        values, _, sums, _ = self.update_arguments()
+        """One array at a time, since there may be no room for a second copy of them all."""
+        values, _, sums = self._update_arguments()
         if self._memory.offload:
-            values = jax.device_put(values, jax.tree.map(self._layout, values))
-        elif not self._everyone:
-            sums = self._reduce(sums)
-        jax.block_until_ready((values, sums))
+            for value in values.values():
+                jax.device_put(value, self._layout(value)).block_until_ready()
+        elif self._machines:
+            jax.block_until_ready(sums)
+        else:
+            for gradient in sums[0].values():
+                self._reduce(gradient).block_until_ready()
 
-    def compiled_text(self, batches: Sequence[Tree]) -> str:
-        values, _, sums, stacked = self.described_arguments(batches[0])
-        return self.gradient_program.lower(values, True, sums, stacked).compile().as_text()
+    def compiled_text(self, batch: Batch) -> str:
+        return self.compiled_pass(batch).as_text()
 
     def held_bytes(self) -> int:
         held: Counter[Any] = Counter()
-        state = {} if self._memory.offload else self._engine.placed(self._state, self._layout)
-        for array in jax.tree.leaves([self._engine.placed(self._weights, self._layout), state, self._sums]):
+        for array in self._held_arrays():
             for shard in array.addressable_shards:
                 held[shard.device] += shard.data.nbytes
         return max(held.values())

@@ -1,27 +1,31 @@
 """The TensorFlow engine: MirroredStrategy, and MultiWorkerMirroredStrategy for the all-reduce between machines."""
 
 import logging
-import math
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
-from typing import Any
 
-from t5_finetune.engines.base import Engine, Rule, Stepper, Tensor, Totals, Tree, Variables
-from t5_finetune.engines.tensorflow_layers import pullback, traced_once
-from t5_finetune.engines.tensorflow_step import DividedStepper, MirroredStepper
+import numpy as np
+
+from t5_finetune.engines.base import Engine, Footprint, Input, Objective, Stepper, UpdateRule, Variables
+from t5_finetune.engines.tensorflow_layers import TracedLayer, pullback
+from t5_finetune.engines.tensorflow_replicas import Replicas, on_the_host, reporting_memory
+from t5_finetune.engines.tensorflow_step import MirroredStepper, OffloadedStepper, ShardedStepper
 from t5_finetune.errors import UserError
 from t5_finetune.machine.cluster import Cluster, described
 from t5_finetune.machine.hardware import choose_gpus, cpu_features, wants_gpus
 from t5_finetune.machine.tensorflow import configure, graph, read, tf
+from t5_finetune.model.batch import Tensor, Weights
 from t5_finetune.settings.training import Devices, Memory
 
 
 class _Cluster(Cluster):
-    def __init__(self, size: int, index: int) -> None:
+    def __init__(self, size: int, index: int, on_gpu: bool) -> None:
         from tensorflow.python.eager.context import context
 
-        options = tf.distribute.experimental.CommunicationOptions(bytes_per_pack=2**28)
+        # The default, AUTO, sends a GPU's gradients through host memory.
+        kinds = tf.distribute.experimental.CommunicationImplementation
+        options = tf.distribute.experimental.CommunicationOptions(implementation=kinds.NCCL if on_gpu else kinds.RING)
         self.strategy = tf.distribute.MultiWorkerMirroredStrategy(communication_options=options)
         self._context = context()
         super().__init__(size, index)
@@ -40,72 +44,83 @@ class _Cluster(Cluster):
 
 class TensorFlowEngine(Engine):
     name = "TensorFlow"
+    pullback = staticmethod(pullback)
+    reporting_memory = staticmethod(reporting_memory)
 
-    def __init__(self, devices: list[str], host: str, has_bfloat16: bool, cluster: _Cluster | None) -> None:
-        self.devices, self.host, self.has_bfloat16, self.cluster = devices, host, has_bfloat16, cluster
-        self.on_gpu = "GPU" in devices[0]
-        # NCCL's default packs all gradients into one all-reduce.
-        reducer = tf.distribute.NcclAllReduce() if self.on_gpu else tf.distribute.ReductionToOneDevice()
-        self.strategy = tf.distribute.MirroredStrategy(devices, reducer)
-        self.reducing_strategy = cluster.strategy if cluster else self.strategy
+    def __init__(self, replicas: Replicas, has_bfloat16: bool, cluster: Cluster | None) -> None:
+        self.replicas, self.has_bfloat16, self.cluster = replicas, has_bfloat16, cluster
+        self.devices, self.on_gpu = replicas.devices, replicas.on_gpu
 
-    def scope(self) -> AbstractContextManager:
-        return self.strategy.scope()
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        # First values are computed on the CPU. Some of TensorFlow's prebuilt kernels, such as the cast in Keras's
+        # counter, reach a Hopper card only as PTX that a driver before 555 cannot read.
+        with self.replicas.strategy.scope(), tf.device("/CPU:0"):
+            yield
 
-    def homes(self, sizes: Mapping[str, int], memory: Memory) -> dict[str, str]:
-        """The one device that has each weight's optimizer state, or nothing if every replica has it all."""
-        if memory.offload:
-            return dict.fromkeys(sizes, self.host)
+    def _homes(self, sizes: Mapping[str, int]) -> dict[str, str]:
+        """For sharding, the replica that has each weight's state: largest first, each to the one that has least."""
         homes, loads = {}, dict.fromkeys(self.devices, 0)
-        for name in sorted(sizes, key=lambda name: -sizes[name]) if memory.shard and len(loads) > 1 else ():
-            homes[name] = min(loads, key=loads.__getitem__)
+        for name in sorted(sizes, key=lambda name: -sizes[name]):
+            homes[name] = min(loads, key=lambda device: loads[device])
             loads[homes[name]] += sizes[name]
         return homes
 
-    def state_scope(self, weight: str, sizes: Mapping[str, int], memory: Memory) -> AbstractContextManager:
-        home = self.homes(sizes, memory).get(weight)
-        return tf.device(home) if home else self.scope()
+    def _shards(self, memory: Memory) -> bool:
+        return memory.shard and not memory.offload and len(self.devices) > 1
 
-    def trace_once(self, function: Callable, layer: bool = False) -> Callable:
-        return traced_once(function) if layer else graph(function)
+    def state_scopes(self, sizes: Mapping[str, int], memory: Memory) -> Callable[[str], AbstractContextManager]:
+        if memory.offload:
+            return lambda weight: tf.device(self.replicas.host)
+        if self._shards(memory):
+            homes = self._homes(sizes)
+            return lambda weight: tf.device(homes[weight])
+        return lambda weight: self.scope()
 
-    def pullback(self, function: Callable, arguments: list[Tensor], upstream: Tensor) -> Sequence[Tensor]:
-        return pullback(function, arguments, upstream)
+    def will_hold(self, footprints: Mapping[str, Footprint], memory: Memory) -> list[int]:
+        held = dict.fromkeys(self.devices, sum(part.weight + part.gradient for part in footprints.values()))
+        homes = self._homes({name: part.gradient for name, part in footprints.items()})
+        for name, part in () if memory.offload else footprints.items():
+            for device in [homes[name]] if self._shards(memory) else self.devices:
+                held[device] += part.state
+        return list(held.values())
 
-    def copies(self, variables: Variables) -> list[dict[str, Any]]:
-        """Each replica's own copies of mirrored Keras variables."""
-        local = {name: self.strategy.experimental_local_results(v.value) for name, v in variables.items()}
-        return [{name: copies[replica] for name, copies in local.items()} for replica in range(len(self.devices))]
+    def trace_once(self, function: Callable) -> Callable:
+        return graph(function)
 
-    def on_each(self, program: Any, arguments: Sequence[tuple]) -> list:
-        """Inside a graph, call `program` on every replica with that replica's arguments. It is traced once."""
-        concrete = program.get_concrete_function(*arguments[0])
-        results = []
-        for device, own in zip(self.devices, arguments, strict=True):
-            with tf.device(device):
-                results.append(concrete(*own))
-        return results
+    def trace_layer_once(self, layer: Callable[[list[Tensor]], Tensor]) -> Callable[[list[Tensor]], Tensor]:
+        return TracedLayer(layer)
 
     def replicate(
-        self, function: Callable[[Tree, Tree], Tensor], weights: Variables
-    ) -> Callable[[Sequence[Tree]], list]:
-        copies = self.copies(weights)
+        self, function: Callable[[Weights, Input], Tensor], weights: Variables
+    ) -> Callable[[Sequence[Input]], list[np.ndarray]]:
+        replicas, copies = self.replicas, self.replicas.copies(weights)
         program = graph(lambda variables, batch: function(read(variables), batch), jit_compile=True)
-        return graph(lambda batches: self.on_each(program, list(zip(copies, batches, strict=True))))
+        on_each = graph(lambda batches: replicas.call_on_each(program, list(zip(copies, batches, strict=True))))
 
-    def stepper(self, totals: Totals, rule: Rule, weights: Variables, memory: Memory) -> Stepper:
-        homes = self.homes({name: math.prod(weight.shape) for name, weight in weights.items()}, memory)
-        return (
-            DividedStepper(self, totals, rule, weights, homes)
-            if homes
-            else MirroredStepper(self, totals, rule, weights)
-        )
+        def run(batches: Sequence[Input]) -> list[np.ndarray]:
+            with reporting_memory():
+                return [result.numpy() for result in on_each(on_the_host(list(batches)))]
 
-    def is_out_of_memory(self, error: Exception) -> bool:
-        return isinstance(error, tf.errors.ResourceExhaustedError)
+        return run
+
+    def stepper(self, objective: Objective, rule: UpdateRule, weights: Variables, memory: Memory) -> Stepper:
+        if memory.offload:
+            return OffloadedStepper(self.replicas, objective, rule, weights)
+        if self._shards(memory):
+            homes = self._homes({name: parameter.size for name, parameter in rule.parameters.items()})
+            return ShardedStepper(self.replicas, objective, rule, weights, homes)
+        return MirroredStepper(self.replicas, objective, rule, weights)
+
+    def reserve_memory(self) -> None:
+        if self.on_gpu:
+            self.replicas.reserve_memory()
+
+    def _gpu_free_bytes(self) -> list[int]:
+        return self.replicas.free_bytes()
 
     def peak_bytes(self) -> int | None:
-        return max(tf.config.experimental.get_memory_info(d)["peak"] for d in self.devices) if self.on_gpu else None
+        return max(self.replicas.memory_in_use("peak")) if self.on_gpu else None
 
 
 _join = cache(_Cluster)
@@ -116,24 +131,29 @@ def start(devices: Devices, training: bool) -> Engine:
     physical = tf.config.list_physical_devices("GPU") if wants_gpus(devices) else []
     numbers = choose_gpus(devices, len(physical), "TensorFlow", "cuda")
     cpus = devices.cpu_replicas or 1
-    configure(cpus, numbers)
+    configure(cpus, numbers, devices.memory_limit_bytes)
     # Otherwise recent GPUs round float32 products to 10 bits.
     tf.config.experimental.enable_tensor_float_32_execution(False)
     chosen, visible = [physical[number] for number in numbers], tf.config.get_visible_devices("GPU")
     addresses, index = described() if training else ([], 0)
     if len(addresses) > 1 and cpus > 1:
         raise UserError("MultiWorkerMirroredStrategy has one CPU replica a worker, so leave out --cpu-replicas.")
-    cluster = _join(len(addresses), index) if len(addresses) > 1 else None
-    processors = [device.name for device in tf.config.list_logical_devices("CPU")]
+    cluster = _join(len(addresses), index, bool(chosen)) if len(addresses) > 1 else None
+    try:
+        processors = [device.name for device in tf.config.list_logical_devices("CPU")]
+    except (tf.errors.OpError, RuntimeError) as error:
+        raise UserError(f"TensorFlow cannot start on the GPUs; another process may have filled one. {error}") from error
     if len(processors) < cpus or not set(chosen) <= set(visible):
         raise UserError("TensorFlow has already started with other devices. Build the model before any other use.")
     if chosen:
-        capabilities = [tf.config.experimental.get_device_details(g).get("compute_capability", (0, 0)) for g in chosen]
-        names, has_bfloat16 = [f"/GPU:{visible.index(gpu)}" for gpu in chosen], min(capabilities) >= (8, 0)
+        details = [tf.config.experimental.get_device_details(gpu) for gpu in chosen]
+        has_bfloat16 = all(gpu.get("compute_capability", (0, 0)) >= (8, 0) for gpu in details)
+        names = [f"/GPU:{visible.index(gpu)}" for gpu in chosen]
     else:
-        names, has_bfloat16 = [f"/CPU:{n}" for n in range(cpus)], bool(cpu_features() & {"avx512_bf16", "amx_bf16"})
-    # The last logical CPU plays the host, which keeps it apart from CPU replicas.
-    host = "/CPU:0" if chosen or cluster else processors[-1]
-    return TensorFlowEngine(
-        list(cluster.strategy.extended.worker_devices) if cluster else names, host, has_bfloat16, cluster
-    )
+        has_bfloat16 = bool(cpu_features() & {"avx512_bf16", "amx_bf16"})
+        names = [f"/CPU:{number}" for number in range(cpus)]
+    if cluster:
+        replicas = Replicas(list(cluster.strategy.extended.worker_devices), "/CPU:0", cluster.strategy)
+    else:  # the last logical CPU plays the host, which keeps it apart from CPU replicas
+        replicas = Replicas(names, "/CPU:0" if chosen else processors[-1])
+    return TensorFlowEngine(replicas, has_bfloat16, cluster)

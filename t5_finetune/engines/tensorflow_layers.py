@@ -1,19 +1,34 @@
-"""Traces a layer and its gradient once for a whole stack, and leaves XLA the program that tracing each would give.
+"""Gradients on TensorFlow, and a layer that is traced once, with its gradient, for a whole stack.
 
 TensorFlow's own gradient of a nested function passes axes and shapes from the forward to the backward half. XLA needs
-those as constants, so it takes all the inputs for constants, and compiles again in every step.
+those as constants, so it takes all the inputs for constants, and compiles again in every step. Here the two halves are
+cut out of one graph, which leaves XLA the program that tracing each layer would give.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from t5_finetune.engines.base import Tensor
-from t5_finetune.machine.tensorflow import read, tf
+from t5_finetune.machine.tensorflow import tf
+from t5_finetune.model.batch import Tensor
+
+FlatFunction = Callable[[list[Tensor]], Tensor]
 
 
-def pullback(function: Callable, arguments: list[Tensor], upstream: Tensor) -> Sequence[Tensor]:
-    own = [tf.identity(argument) for argument in arguments]  # of the loop's graph, where they may be captured
-    return read(tf.gradients(function(own), own, upstream, stop_gradients=own))
+def dense_gradients(result: Tensor, arguments: list[Tensor], upstream: Tensor | None = None) -> list[Tensor]:
+    """An embedding's gradient comes as rows. TensorFlow's own conversion of them warns when the table is large."""
+    gradients = tf.gradients(result, arguments, upstream, stop_gradients=arguments)
+    return [
+        tf.math.unsorted_segment_sum(gradient.values, gradient.indices, argument.shape[0])
+        if isinstance(gradient, tf.IndexedSlices)
+        else gradient
+        for gradient, argument in zip(gradients, arguments, strict=True)
+    ]
+
+
+def pullback(function: FlatFunction, arguments: list[Tensor], upstream: Tensor) -> Sequence[Tensor]:
+    copies = [tf.identity(argument) for argument in arguments]  # in the loop's graph, where they may be captured
+    found = dense_gradients(function(copies), copies, upstream)
+    return [tf.zeros_like(copy) if gradient is None else gradient for gradient, copy in zip(found, copies, strict=True)]
 
 
 def _depending_on(tensors: Sequence[Tensor]) -> set[Any]:
@@ -24,44 +39,59 @@ def _depending_on(tensors: Sequence[Tensor]) -> set[Any]:
     return found
 
 
-def _floats(leaves: Sequence[Tensor]) -> list[Tensor]:
-    return [leaf for leaf in leaves if leaf.dtype.is_floating]
+class _Halves(NamedTuple):
+    forward: Callable  # the arguments to the result, and the values that the backward half needs
+    backward: Callable  # the result's gradient and those values to the arguments' gradients
+    places: list[int]  # of the arguments that have a gradient
 
 
-def _halves(function: Callable, arguments: tuple) -> tuple[Any, Any]:
-    """From the leaves of `arguments` to the result and the values kept; and from its gradient and those to theirs."""
+def _cut_in_halves(function: FlatFunction, arguments: list[Tensor]) -> _Halves:
+    places: list[int] = []
 
-    def both(*leaves: Tensor) -> tuple[Tensor, Tensor, list[Tensor]]:
-        result = function(*tf.nest.pack_sequence_as(arguments, leaves))
+    def both_halves(*tensors: Tensor) -> tuple[Tensor, Tensor, list[Tensor]]:
+        result = function(list(tensors))
         upstream = tf.identity(result)  # a stand-in, where the graph is cut
-        return result, upstream, read(tf.gradients(result, _floats(leaves), upstream))
+        floats = [place for place, tensor in enumerate(tensors) if tensor.dtype.is_floating]
+        found = dense_gradients(result, [tensors[place] for place in floats], upstream)
+        places.extend(place for place, gradient in zip(floats, found, strict=True) if gradient is not None)
+        return result, upstream, [gradient for gradient in found if gradient is not None]
 
-    whole = tf.compat.v1.wrap_function(both, [*map(tf.TensorSpec.from_tensor, tf.nest.flatten(arguments))])
+    whole = tf.compat.v1.wrap_function(both_halves, [tf.TensorSpec.from_tensor(tensor) for tensor in arguments])
     result, upstream, *gradients = whole.outputs
-    later = _depending_on([upstream])
-    earlier = _depending_on(whole.inputs) - later
-    used = (t for op in whole.graph.get_operations() if op in later and op != upstream.op for t in op.inputs)
-    kept = list({tensor.name: tensor for tensor in used if tensor.op in earlier}.values())
-    return whole.prune(whole.inputs, [result, *kept]), whole.prune([upstream, *kept], gradients)
+    backward = _depending_on([upstream])
+    forward = _depending_on(whole.inputs) - backward
+    kept = {
+        tensor.name: tensor
+        for operation in whole.graph.get_operations()
+        if operation in backward and operation != upstream.op
+        for tensor in operation.inputs
+        if tensor.op in forward
+    }
+    return _Halves(
+        whole.prune(whole.inputs, [result, *kept.values()]), whole.prune([upstream, *kept.values()], gradients), places
+    )
 
 
-def traced_once(function: Callable) -> Callable:
-    """`function` takes nests of tensors and returns one tensor. All calls must have the first one's shapes."""
-    halves: list[Any] = []
+class TracedLayer:
+    """All calls must have the first one's shapes."""
 
-    def call(*arguments: Any) -> Tensor:
-        forward, backward = halves[:] = halves or _halves(function, arguments)
+    def __init__(self, function: FlatFunction) -> None:
+        self._function = function
+        self._halves: _Halves | None = None
+
+    def __call__(self, arguments: list[Tensor]) -> Tensor:
+        if self._halves is None:
+            self._halves = _cut_in_halves(self._function, arguments)
+        halves = self._halves
 
         @tf.custom_gradient
-        def of_leaves(*leaves: Tensor) -> tuple[Tensor, Callable]:
-            result, *kept = forward(*leaves)
+        def layer(*tensors: Tensor) -> tuple[Tensor, Callable]:
+            result, *kept = halves.forward(*tensors)
 
             def gradients(upstream: Tensor) -> list[Tensor | None]:
-                found = iter(backward(upstream, *kept))
-                return [next(found) if leaf.dtype.is_floating else None for leaf in leaves]
+                found = dict(zip(halves.places, halves.backward(upstream, *kept), strict=True))
+                return [found.get(place) for place in range(len(tensors))]
 
             return result, gradients
 
-        return of_leaves(*tf.nest.flatten(arguments))
-
-    return call
+        return layer(*arguments)

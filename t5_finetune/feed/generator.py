@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from t5_finetune.errors import UserError
-from t5_finetune.feed.layout import Example
 from t5_finetune.text.tokenizers.base import Tokenizer
 
 
@@ -42,6 +41,11 @@ class DataGenerator:
         self.max_source_length, self.max_target_length = max_source_length, max_target_length
         self._epoch = self._position = self._start = 0
 
+    def with_pairs(self, pairs: Sequence[tuple[str, str]]) -> "DataGenerator":
+        """A new generator with these settings."""
+        lengths = self.max_source_length, self.max_target_length
+        return DataGenerator(pairs, self.tokenizer, *lengths, prefix=self.prefix, shuffle=self.shuffle, seed=self.seed)
+
     def __len__(self) -> int:
         return len(self.pairs)
 
@@ -66,24 +70,9 @@ class DataGenerator:
         self._position = self._start = state["position"]
 
     def to_dataset(self, batch_size: int = 32) -> Any:
-        """A tf.data.Dataset of (source_ids, target_ids) batches, padded with 0. Each pass over it is an epoch."""
+        """A tf.data.Dataset of (source_ids, target_ids) batches, padded. Each pass over it is an epoch."""
         from t5_finetune.feed.dataset import to_dataset
 
-        dataset = to_dataset(self, batch_size, None if self._start else len(self))
+        dataset = to_dataset(self, batch_size, None if self._start else len(self), getattr(self.tokenizer, "pad_id", 0))
         dataset.generator = self  # `fit` saves its prefix and lengths with the model
         return dataset
-
-
-def as_example(item: Any) -> Example:
-    """What a user's own generator yielded, checked."""
-    try:
-        source, target = (np.asarray(side) for side in item)
-        usable = all(side.ndim == 1 and side.size and side.dtype.kind in "iuf" for side in (source, target))
-    except (TypeError, ValueError):
-        usable = False
-    if not usable:
-        raise UserError(
-            "A generator must yield (source_ids, target_ids) for one example at a time, as two flat lists of "
-            f"integers with no padding and no batching; batches are made for you. It yielded {item!r:.100}"
-        )
-    return source.astype(np.int32), target.astype(np.int32)

@@ -1,29 +1,27 @@
-"""From the examples of one update to arrays of fixed shapes.
+"""From the examples of one update to a `Batch` of fixed shapes.
 
 Each side of a batch holds its real tokens end to end, and the two index arrays that move them to and from the
 [rows, length] grid of attention. Sources [5, 6, 1] and [7, 1], with length 3 and room for 6 tokens:
 
-    ids    [5, 6, 1, 7, 1,  0]
-    cell   [0, 1, 2, 3, 4, -1]      each token's place in the grid
-    token  [0, 1, 2, 3, 4, -1]      each grid cell's token
-    mask   [[1, 1, 1], [1, 1, 0]]
-    keys   one word a token, from which its dropout masks are hashed
+    ids            [5, 6, 1, 7, 1,  0]
+    grid.cell      [0, 1, 2, 3, 4, -1]        each token's place in the grid
+    grid.token     [[0, 1, 2], [3, 4, -1]]    each cell's token
+    grid.lengths   [3, 2]
 
-The encoder's attention is quadratic in the grid's length, so it has a grid of its own, `packed`, where short sources
-share a row. Beside `cell` and `token`, it has each cell's `example` (-1 for padding) and `position` within it.
+The encoder's attention is quadratic in the grid's length, so it has a second grid, in which short sources share a row.
 """
 
 from bisect import bisect_left, insort
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from t5_finetune.errors import UserError
+from t5_finetune.feed.examples import Example, check_ids
+from t5_finetune.feed.examples import lengths_of as lengths_of
+from t5_finetune.feed.examples import padded as padded
+from t5_finetune.model.batch import Batch, Grid, Side
 from t5_finetune.model.config import ModelConfig
-
-Example = tuple[np.ndarray, np.ndarray]  # source ids, target ids
-Batch = dict[str, Any]
 
 
 class Shape(NamedTuple):
@@ -37,32 +35,11 @@ class Shape(NamedTuple):
     packed_rows: int
 
 
-def without_start(examples: Sequence[Example], config: ModelConfig) -> list[Example]:
-    """Targets as labels. T5-PEGASUS's begin with the start token, [CLS], which is fed but not predicted."""
-    return [
-        (source, target[1:] if len(target) > 1 and target[0] == config.start_id else target)
-        for source, target in examples
-    ]
+class Microbatch(NamedTuple):
+    """The examples that one replica takes in one pass."""
 
-
-def lengths_of(examples: Sequence[Example]) -> np.ndarray:
-    return np.array([(len(source), len(target)) for source, target in examples], np.int64).reshape(-1, 2)
-
-
-def check_ids(ids: np.ndarray, config: ModelConfig) -> None:
-    """XLA clamps an index that is out of range, so a wrong tokenizer would otherwise go unnoticed."""
-    if ids.size and not 0 <= ids.min() <= ids.max() < config.vocab_size:
-        raise UserError(
-            f"Token ids run from {ids.min()} to {ids.max()}, but the model has {config.vocab_size:,} tokens. "
-            "Use the model's own tokenizer."
-        )
-
-
-def _hash(words: np.ndarray) -> np.ndarray:
-    """SplitMix64's output function."""
-    words = (words ^ (words >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    words = (words ^ (words >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return words ^ (words >> np.uint64(31))
+    numbers: list[int]  # within the update
+    packed_starts: np.ndarray  # the first cell of each source in the packed grid
 
 
 def pack(lengths: np.ndarray, length: int) -> np.ndarray:
@@ -77,62 +54,62 @@ def pack(lengths: np.ndarray, length: int) -> np.ndarray:
     return starts
 
 
-def _filled(size: int, places: Any, values: Any, rest: int, dtype: type = np.int32) -> np.ndarray:
-    array: np.ndarray = np.full(size, rest, dtype)
-    array[places] = values
-    return array
+def _hash(bits: np.ndarray) -> np.ndarray:
+    """SplitMix64's output function."""
+    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return bits ^ (bits >> np.uint64(31))
 
 
-def _side(
-    sequences: list[np.ndarray], seeds: np.ndarray, rows: int, length: int, tokens: int, packed_rows: int = 0
-) -> Batch:
-    lengths = np.array([len(sequence) for sequence in sequences], np.int64)
-    example = np.repeat(np.arange(len(lengths)), lengths)
-    real = np.arange(len(example))
-    position = real - (np.cumsum(lengths) - lengths)[example]
+class _Flat:
+    """Sequences laid end to end, in an array of `size` tokens."""
 
-    def grid(cells: np.ndarray, rows: int) -> Batch:
-        return {"cell": _filled(tokens, real, cells, -1), "token": _filled(rows * length, cells, real, -1)}
+    def __init__(self, sequences: list[np.ndarray], size: int) -> None:
+        lengths = np.array([len(sequence) for sequence in sequences], np.int64)
+        self.size, self.count = size, len(sequences)
+        self.ids = np.concatenate(sequences or [lengths])
+        self.example = np.repeat(np.arange(len(lengths)), lengths)
+        self.position = np.arange(len(self.ids)) - (np.cumsum(lengths) - lengths)[self.example]
 
-    side = grid(example * length + position, rows)
-    side["mask"] = side["token"].reshape(rows, length) >= 0
-    side["ids"] = _filled(tokens, real, np.concatenate(sequences or [real]), 0)
-    side["keys"] = _filled(
-        tokens, real, _hash(seeds[example] + position.astype(np.uint64)) >> np.uint64(32), 0, np.uint32
-    )
-    if packed_rows:
-        cells = pack(lengths, length)[example] + position
-        side["packed"] = grid(cells, packed_rows) | {
-            name: _filled(packed_rows * length, cells, values, -1).reshape(packed_rows, length)
-            for name, values in (("example", example), ("position", position))
-        }
-    return side
+    def filled_up(self, values: np.ndarray, padding: int, dtype: type = np.int32) -> np.ndarray:
+        array: np.ndarray = np.full(self.size, padding, dtype)
+        array[: len(values)] = values
+        return array
+
+    def grid(self, starts: np.ndarray, rows: int, length: int, packed: bool = False) -> Grid:
+        cells = starts[self.example] + self.position
+
+        def on_grid(values: np.ndarray) -> np.ndarray:
+            array = np.full(rows * length, -1, np.int32)
+            array[cells] = values
+            return array.reshape(rows, length)
+
+        lengths = np.bincount(cells // length, minlength=rows).astype(np.int32)
+        grid = Grid(lengths, on_grid(np.arange(len(cells))), self.filled_up(cells, -1))
+        return grid._replace(example=on_grid(self.example), position=on_grid(self.position)) if packed else grid
+
+    def side(self, ids: np.ndarray, example_seeds: np.ndarray, rows: int, length: int) -> Side:
+        seeds = _hash(example_seeds[self.example] + self.position.astype(np.uint64)) >> np.uint64(32)
+        grid = self.grid(length * np.arange(self.count), rows, length)
+        return Side(self.filled_up(ids, 0), grid, self.filled_up(seeds, 0, np.uint32))
 
 
 def lay_out(
-    examples: Sequence[Example], chosen: Sequence[int], shape: Shape, config: ModelConfig, seed: int = 0, step: int = 0
+    examples: Sequence[Example], microbatch: Microbatch, shape: Shape, config: ModelConfig, seed: int = 0, step: int = 0
 ) -> Batch:
-    """One replica's pass over the `chosen` examples of an update, whose targets have no start token."""
-    update = _hash(np.array([seed << 32 | step], np.uint64))
-    seeds = _hash(update + np.arange(2, dtype=np.uint64)[:, None] + 2 * np.array(chosen, np.uint64))
-    source = _side(
-        [examples[i][0] for i in chosen],
-        seeds[0],
-        shape.rows,
-        shape.source_length,
-        shape.source_tokens,
-        shape.packed_rows,
-    )
-    target = _side([examples[i][1] for i in chosen], seeds[1], shape.rows, shape.target_length, shape.target_tokens)
-    check_ids(np.concatenate([source["ids"], target["ids"]]), config)
-    labels = np.where(target["cell"] >= 0, target["ids"], -1).astype(np.int32)
-    first = target["cell"] % shape.target_length == 0
-    target["ids"] = np.where(first, config.start_id, np.roll(target["ids"], 1)).astype(np.int32)
-    return {"source": source, "target": target, "labels": labels}
+    """`examples` are those of the whole update, and their targets have no start token."""
+    numbers = microbatch.numbers
+    sources = _Flat([examples[number][0] for number in numbers], shape.source_tokens)
+    targets = _Flat([examples[number][1] for number in numbers], shape.target_tokens)
+    check_ids(np.concatenate([sources.ids, targets.ids]), config)
+    seeds = _hash(np.array([seed << 32 | step], np.uint64)) + 2 * np.array(numbers, np.uint64)
+    source = sources.side(sources.ids, _hash(seeds), shape.rows, shape.source_length)
+    packed = sources.grid(microbatch.packed_starts, shape.packed_rows, shape.source_length, packed=True)
+    decoder_ids = np.where(targets.position == 0, config.start_id, np.roll(targets.ids, 1))
+    target = targets.side(decoder_ids, _hash(seeds + np.uint64(1)), shape.rows, shape.target_length)
+    return Batch(source._replace(packed=packed), target, targets.filled_up(targets.ids, -1))
 
 
-def padded(sequences: Sequence[Any], rows: int = 0, length: int = 0, dtype: type = np.int32) -> np.ndarray:
-    ids: np.ndarray = np.zeros((rows or len(sequences), length or max(map(len, sequences))), dtype)
-    for row, sequence in zip(ids, sequences, strict=False):
-        row[: len(sequence)] = sequence
-    return ids
+def empty_batch(shape: Shape, config: ModelConfig) -> Batch:
+    """All padding: it compiles the shape's program, and adds nothing to any sum."""
+    return lay_out([], Microbatch([], np.zeros(0, np.int64)), shape, config)

@@ -1,19 +1,34 @@
 """Chooses a few compiled shapes for a data set, and deals each update's examples into them.
 
 The loss is a sum, so an update may be split over replicas and passes in any way. The rare update that is too big
-for the largest shape takes one more pass: memory never exceeds what was tried before training, and nothing compiles
-in the middle of a run.
+for the largest shape takes one more pass: memory never exceeds what was planned, and nothing compiles in the middle
+of a run.
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from t5_finetune.feed.layout import Shape, pack
+from t5_finetune.feed.examples import Example, lengths_of, without_start
+from t5_finetune.feed.layout import Microbatch, Shape, lay_out, pack
+from t5_finetune.model.batch import Batch
+from t5_finetune.model.config import ModelConfig
 
-Pass = tuple[Shape, list[list[int]]]  # for each replica, the numbers of its examples
 _COVERED = 0.99  # of updates fit the largest shape
 _SIMULATED_UPDATES = 200
+
+
+class Workload(NamedTuple):
+    lengths: np.ndarray  # [examples, 2], of the data or of a sample
+    batch_size: int
+    steps: int | None = None  # None if the run's length is not known
+    longest: Sequence[int] = (1, 1)  # bounds the lengths that a sample may lack
+
+
+class Pass(NamedTuple):
+    shape: Shape
+    microbatches: list[Microbatch]  # one for each replica
 
 
 def round_up(value: float, precision: int = 5) -> int:
@@ -22,35 +37,32 @@ def round_up(value: float, precision: int = 5) -> int:
     return int(-(-max(value, 1) // unit) * unit)
 
 
-def _deal(lengths: np.ndarray, bins: int, shape: Shape) -> list[list[int]] | None:
-    """Longest first, each to the emptiest bin that has room; None if one finds no room."""
-    chosen: list[list[int]] = [[] for _ in range(bins)]
-    sources, targets = [0] * bins, [0] * bins
+def _deal(lengths: np.ndarray, count: int, shape: Shape) -> list[Microbatch] | None:
+    """Longest first, each example to the emptiest of `count` microbatches that has room; None if one finds no room."""
+    chosen: list[list[int]] = [[] for _ in range(count)]
+    sources, targets = [0] * count, [0] * count
     pairs = lengths.tolist()
-    for index in np.argsort(-lengths.sum(axis=1), kind="stable").tolist():
-        source, target = pairs[index]
-        roomy = [
-            b
-            for b in range(bins)
-            if len(chosen[b]) < shape.rows
-            and sources[b] + source <= shape.source_tokens
-            and targets[b] + target <= shape.target_tokens
+    for number in np.argsort(-lengths.sum(axis=1), kind="stable").tolist():
+        source, target = pairs[number]
+        with_room = [
+            place
+            for place in range(count)
+            if len(chosen[place]) < shape.rows
+            and sources[place] + source <= shape.source_tokens
+            and targets[place] + target <= shape.target_tokens
         ]
-        if not roomy:
+        if not with_room:
             return None
-        best = min(roomy, key=lambda b: sources[b] + targets[b])
-        chosen[best].append(index)
-        sources[best] += source
-        targets[best] += target
-    return chosen
+        emptiest = min(with_room, key=lambda place: sources[place] + targets[place])
+        chosen[emptiest].append(number)
+        sources[emptiest] += source
+        targets[emptiest] += target
+    return [Microbatch(numbers, pack(lengths[numbers, 0], shape.source_length)) for numbers in chosen]
 
 
-def _rows_needed(lengths: np.ndarray, bins: list[list[int]], shape: Shape) -> int:
-    """Of the encoder's packed grid, in the bin that needs most."""
-    return (
-        max(int(pack(lengths[chosen, 0], shape.source_length).max(initial=0)) for chosen in bins) // shape.source_length
-        + 1
-    )
+def _packed_rows(microbatches: list[Microbatch], shape: Shape) -> int:
+    last_start = max(int(microbatch.packed_starts.max(initial=0)) for microbatch in microbatches)
+    return last_start // shape.source_length + 1
 
 
 class Planner:
@@ -65,19 +77,19 @@ class Planner:
     ) -> None:
         """`lengths` is [examples, 2], of the data or of a sample; `longest` bounds what the sample may lack."""
         self.replicas, self.accumulate = replicas, accumulate
-        bins = replicas * accumulate
-        rows = -(-batch_size // bins)
+        count = replicas * accumulate
+        rows = -(-batch_size // count)
         source_length, target_length = (round_up(most, 4) for most in np.maximum(lengths.max(axis=0), longest))
         full = Shape(rows, source_length, target_length, rows * source_length, rows * target_length, rows)
         random = np.random.default_rng(0)
         needs = []
         for _ in range(min(_SIMULATED_UPDATES, max(20, 50_000 // batch_size))):
             update = lengths[random.integers(len(lengths), size=batch_size)]
-            dealt = _deal(update, bins, full) or []
-            tokens = np.max([update[chosen].sum(axis=0) for chosen in dealt], axis=0)
-            needs.append([*tokens, _rows_needed(update, dealt, full)])
+            microbatches = _deal(update, count, full) or []
+            tokens = np.max([update[microbatch.numbers].sum(axis=0) for microbatch in microbatches], axis=0)
+            needs.append([*tokens, _packed_rows(microbatches, full)])
         sources, targets, packed = np.transpose(needs)
-        # Targets are the lesser cost, so all shapes share their room.
+        # Targets are the lesser cost, so all shapes have the same room for them.
         target_tokens = max(target_length, round_up(np.quantile(targets, _COVERED)))
         levels = np.quantile(sources, np.linspace(0, _COVERED, shapes + 1)[1:])
         capacities = sorted({max(source_length, round_up(level)) for level in levels})
@@ -88,25 +100,34 @@ class Planner:
             for room in capacities
         ]
 
+    def holds(self, lengths: np.ndarray) -> bool:
+        """False only for a user's own stream, whose sample did not show its longest examples."""
+        shape = self.shapes[0]
+        return bool((lengths <= (shape.source_length, shape.target_length)).all())
+
     def passes(self, lengths: np.ndarray) -> list[Pass]:
-        self._make_room_for(lengths.max(axis=0))
+        if not self.holds(lengths):
+            raise ValueError("An example is longer than the planned shapes.")
         count = self.accumulate
         while True:
             for shape in self.shapes:
-                bins = _deal(lengths, count * self.replicas, shape)
-                if bins and _rows_needed(lengths, bins, shape) <= shape.packed_rows:
-                    groups = [bins[start : start + self.replicas] for start in range(0, len(bins), self.replicas)]
-                    return [(shape, group) for group in groups if any(group)]
+                dealt = _deal(lengths, count * self.replicas, shape)
+                if dealt and _packed_rows(dealt, shape) <= shape.packed_rows:
+                    groups = [dealt[start : start + self.replicas] for start in range(0, len(dealt), self.replicas)]
+                    return [Pass(shape, group) for group in groups if any(part.numbers for part in group)]
             count += 1
 
-    def _make_room_for(self, longest: np.ndarray) -> None:
-        """Only a user's own stream, whose sample did not show its longest examples, gets here."""
-        for side, length in zip(("source", "target"), longest.tolist(), strict=True):
-            if length > getattr(self.shapes[0], f"{side}_length"):
-                room = round_up(length, 2)
-                self.shapes = [
-                    shape._replace(
-                        **{f"{side}_length": room, f"{side}_tokens": max(room, getattr(shape, f"{side}_tokens"))}
-                    )
-                    for shape in self.shapes
-                ]
+    def batches(
+        self,
+        examples: Sequence[Example],
+        config: ModelConfig,
+        seed: int = 0,
+        step: int = 0,
+        replicas: slice = slice(None),
+    ) -> list[list[Batch]]:
+        """For each pass of an update, a batch for each of these replicas."""
+        examples = without_start(examples, config)
+        return [
+            [lay_out(examples, microbatch, shape, config, seed, step) for microbatch in microbatches[replicas]]
+            for shape, microbatches in self.passes(lengths_of(examples))
+        ]

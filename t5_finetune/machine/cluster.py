@@ -142,6 +142,6 @@ class Cluster(ABC):
             self._end("".join(traceback.format_exception(error)), 1)
 
 
-def chiefs_word(cluster: Cluster | None, own: bool) -> bool:
-    """What the chief decided, for all workers to go by."""
-    return cluster.gather(b"%d" % own)[0] == b"1" if cluster else own
+def chiefs_word(cluster: Cluster | None, decision: bool) -> bool:
+    """The chief's `decision`, for all workers to go by."""
+    return cluster.gather(b"%d" % decision)[0] == b"1" if cluster else decision

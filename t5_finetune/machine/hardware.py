@@ -8,11 +8,8 @@ import shutil
 import subprocess
 from pathlib import Path
 
-import xxhash
-
 from t5_finetune.console import say
 from t5_finetune.errors import UserError
-from t5_finetune.files import cache_folder
 from t5_finetune.settings.training import Devices
 
 
@@ -20,17 +17,6 @@ def cpu_features() -> set[str]:
     info = Path("/proc/cpuinfo")
     found = re.search(r"^(?:flags|Features)\s*:(.*)$", info.read_text(), re.MULTILINE) if info.exists() else None
     return set(found[1].split()) if found else set()
-
-
-def compile_cache(framework: str, version: str) -> Path | None:
-    """Machines may share a home folder, and a program compiled for one processor can crash another."""
-    processor = xxhash.xxh3_64_hexdigest(" ".join([platform.machine(), *sorted(cpu_features())]).encode())
-    try:
-        folder = cache_folder(f"{framework}-{version}-{processor}")
-    except OSError:
-        return None
-    # TensorFlow fails the step when it cannot write to its cache.
-    return folder if os.access(folder, os.W_OK) and shutil.disk_usage(folder).free > 2**30 else None
 
 
 def _driver_sees_a_gpu() -> bool:
@@ -50,11 +36,11 @@ def reuse_freed_memory() -> None:
             ctypes.CDLL(None).mallopt(parameter, value)
 
 
-def allow_float8_kernels() -> None:
-    """XLA's own product kernels would take the float8 products first, and run them in bfloat16. It reads this once."""
+def default_xla_flag(name: str, value: str) -> None:
+    """Set a flag, unless the user has. XLA reads its flags once, when it starts."""
     flags = os.environ.get("XLA_FLAGS", "")
-    if "xla_gpu_enable_triton_gemm" not in flags:
-        os.environ["XLA_FLAGS"] = f"{flags} --xla_gpu_enable_triton_gemm=false".strip()
+    if name not in flags:
+        os.environ["XLA_FLAGS"] = f"{flags} --{name}={value}".strip()
 
 
 def float8_products(program: str) -> int:

@@ -1,114 +1,70 @@
-"""Attention, its position bias, and the move between flat tokens and the padded grid that it needs."""
+"""Attention: a description of what each query sees, and the kernel that computes it."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from functools import reduce
+from typing import NamedTuple
 
 import numpy as np
 from keras import ops
 
-from t5_finetune.model.config import ModelConfig
+from t5_finetune.model.batch import Tensor
 from t5_finetune.model.dropout import dropout
 
-Tensor = Any
-Side = Mapping[str, Any]  # the sources or the targets of a batch: see `feed.layout`
 MASKED = -1e9
 
 
-def _rows(values: Tensor, index: Tensor) -> Tensor:
-    """values[index], with zeros where the index is -1."""
-    taken = ops.take(values, ops.maximum(index, 0), axis=0)
-    return ops.where(index[:, None] >= 0, taken, ops.zeros((), values.dtype))
+class AttentionDropout(NamedTuple):
+    """A weight's mask follows from the query's seed, the head, and the key's position in its sequence."""
+
+    rate: float
+    query_seeds: Tensor  # [rows, query]
+    key_positions: Tensor | None = None  # [rows, key], where sequences share a row
 
 
-@ops.custom_gradient
-def _permute(values: Tensor, index: Tensor, inverse: Tensor) -> tuple[Tensor, Any]:
-    """A gather whose gradient is the inverse gather, where autodiff would scatter."""
-    return _rows(values, index), lambda upstream: (_rows(upstream, inverse), None, None)
+class Attention(NamedTuple):
+    """A query sees the keys that all of the given conditions allow. At least one must be given."""
+
+    key_lengths: Tensor | None = None  # [rows]: the keys before this position
+    causal: bool = False  # the keys up to the query's position
+    segments: Tensor | None = None  # [rows, length]: the keys that have the query's number
+    visible: Tensor | None = None  # [rows, query, key]: any other pattern, such as a beam's ancestors
+    bias: Tensor | None = None  # [heads, query or 1, key]
+    dropout: AttentionDropout | None = None
 
 
-def padded_side(ids: Tensor) -> Side:
-    """A side that keeps its padding, from [batch, length] ids. A row ends at its last id that is not 0."""
-    positions = ops.arange(1, ids.shape[1] + 1, dtype="int32")
-    lengths = ops.max(ops.where(ids != 0, positions, 0), axis=1, keepdims=True)
-    return {"ids": ops.reshape(ops.cast(ids, "int32"), (-1,)), "mask": positions <= lengths}
+def _mask(attention: Attention, queries: int, keys: int) -> Tensor:
+    """Broadcasts to [rows, heads, query, key]."""
+    key_positions = ops.arange(keys, dtype="int32")
+    conditions = []
+    if attention.key_lengths is not None:
+        conditions.append(key_positions < attention.key_lengths[:, None, None, None])
+    if attention.causal:
+        conditions.append(key_positions <= ops.arange(queries, dtype="int32")[:, None])
+    if attention.segments is not None:
+        conditions.append(attention.segments[:, None, :, None] == attention.segments[:, None, None, :])
+    if attention.visible is not None:
+        conditions.append(attention.visible[:, None])
+    return reduce(ops.logical_and, conditions)
 
 
-def packed_side(source: Side) -> tuple[Side, Tensor]:
-    """The source as the encoder's attention sees it, and which keys each query may see."""
-    if "packed" not in source:
-        return source, source["mask"][:, None, None, :]
-    packed = source["packed"]
-    example = packed["example"]
-    return {**packed, "keys": source["keys"], "mask": example >= 0}, example[:, None, :, None] == example[
-        :, None, None, :
-    ]
+def _dropped(weights: Tensor, described: AttentionDropout) -> Tensor:
+    _, heads, _, keys = weights.shape
+    positions = np.arange(keys, dtype=np.int32)
+    if described.key_positions is not None:
+        positions = described.key_positions[:, None, None, :]
+    features = positions + np.arange(heads, dtype=np.int32)[:, None, None] * 2**16
+    return dropout(weights, described.query_seeds[:, None, :, None], features, described.rate)
 
 
-def to_grid(flat: Tensor, side: Side, head_dim: int) -> Tensor:
-    """[tokens, heads * head_dim] to [batch, heads, length, head_dim]."""
-    if "cell" in side:
-        flat = _permute(flat, side["token"], side["cell"])
-    grid = ops.reshape(flat, (*side["mask"].shape, flat.shape[-1] // head_dim, head_dim))
-    return ops.transpose(grid, (0, 2, 1, 3))
-
-
-def to_flat(grid: Tensor, side: Side) -> Tensor:
-    batch, heads, length, head_dim = grid.shape
-    flat = ops.reshape(ops.transpose(grid, (0, 2, 1, 3)), (batch * length, heads * head_dim))
-    return _permute(flat, side["cell"], side["token"]) if "cell" in side else flat
-
-
-def position_buckets(offsets: np.ndarray, config: ModelConfig, bidirectional: bool) -> np.ndarray:
-    """The bucket of each key position less query position: exact when near, logarithmic when far."""
-    count = config.position_buckets // (2 if bidirectional else 1)
-    distance = np.abs(offsets) if bidirectional else np.maximum(-offsets, 0)
-    exact = count // 2
-    far = np.log(np.maximum(distance, exact) / exact) / np.log(config.max_distance / exact) * (count - exact)
-    # The nudge keeps a distance that lies exactly on a boundary in the upper bucket.
-    bucket = np.where(distance < exact, distance, np.minimum(exact + (far + 1e-9).astype(int), count - 1))
-    return bucket + count * (offsets > 0) * bidirectional
-
-
-def position_bias(table: Tensor, queries: int, keys: int, config: ModelConfig, bidirectional: bool) -> Tensor:
-    """[heads, query, key], by a small product and reshapes, so that its gradient needs no scatter."""
-    offsets = queries + keys - 1
-    buckets = position_buckets(np.arange(1 - queries, keys + 1), config, bidirectional)
-    one_hot = np.eye(config.position_buckets, dtype=np.float32)[buckets]
-    by_offset = ops.einsum("bh,ob->ho", table, one_hot)  # [heads, offsets + 1]
-    # Rows that repeat with period offsets + 1, read with period offsets, each start one place later.
-    repeated = ops.reshape(
-        ops.broadcast_to(by_offset[:, None], (config.heads, queries, offsets + 1)), (config.heads, -1)
-    )
-    return ops.reshape(repeated[:, : queries * offsets], (config.heads, queries, offsets))[:, :, queries - 1 :]
-
-
-def dropped(rate: float, keys: Tensor, queries: Side, others: Side, weights: Tensor) -> Tensor:
-    """Attention's dropout. A mask follows from the query's key, the head, and the other token's position."""
-    keys = ops.reshape(ops.take(keys, ops.maximum(queries["token"], 0)), queries["mask"].shape)
-    _, heads, _, length = weights.shape
-    places = others["position"][:, None, None, :] if "position" in others else np.arange(length, dtype=np.int32)
-    return dropout(
-        weights, keys[:, None, :, None], places + np.arange(heads, dtype=np.int32)[:, None, None] * 2**16, rate
-    )
-
-
-def attend(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    bias: Tensor,
-    mask: Tensor,
-    drop: Callable[[Tensor], Tensor] | None = None,
-) -> Tensor:
-    """T5's attention, which has no 1/sqrt(head_dim), on [batch, heads, length, head_dim]."""
+def attend(query: Tensor, key: Tensor, value: Tensor, attention: Attention) -> Tensor:
+    """T5's attention, which has no 1/sqrt(head_dim), on [rows, heads, length, head_dim]."""
     scores = ops.cast(ops.einsum("bhqd,bhkd->bhqk", query, key), "float32")
-    if bias is not None:
-        scores = scores + bias
-    scores = ops.where(mask, scores, MASKED)
+    if attention.bias is not None:
+        scores = scores + attention.bias
+    scores = ops.where(_mask(attention, query.shape[2], key.shape[2]), scores, MASKED)
     weights = ops.exp(scores - ops.stop_gradient(ops.max(scores, axis=-1, keepdims=True)))
     total = ops.sum(weights, axis=-1, keepdims=True)
-    if drop:
-        weights = drop(weights)
+    if attention.dropout is not None:
+        weights = _dropped(weights, attention.dropout)
     # Normalizing after the product divides head_dim numbers for each query instead of one for each key.
     mixed = ops.einsum("bhqk,bhkd->bhqd", ops.cast(weights, value.dtype), value)
     return ops.cast(ops.cast(mixed, "float32") / total, value.dtype)

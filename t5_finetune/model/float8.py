@@ -5,11 +5,12 @@ replicas agree on them without exchanging or storing anything. Products whose in
 outliers are, stay in bfloat16.
 """
 
-from typing import Any
+from collections.abc import Callable
 
 from keras import ops
 
-Tensor = Any
+from t5_finetune.model.batch import Tensor
+
 _LARGEST = {"float8_e4m3fn": 448.0, "float8_e5m2": 57344.0}
 # Gradients are of a loss that is summed over tokens, so their size does not depend on the batch.
 _GRADIENT_SCALE = 2.0**-10  # covers 1.5e-8 to 56
@@ -27,12 +28,12 @@ def _scale(bound: Tensor, dtype: str) -> Tensor:
 
 
 @ops.custom_gradient
-def _product(inputs: Tensor, kernel: Tensor, input_scale: Tensor, kernel_scale: Tensor) -> tuple[Tensor, Any]:
+def _product(inputs: Tensor, kernel: Tensor, input_scale: Tensor, kernel_scale: Tensor) -> tuple[Tensor, Callable]:
     inputs, kernel = _rounded(inputs, input_scale, "float8_e4m3fn"), _rounded(kernel, kernel_scale, "float8_e4m3fn")
 
     def gradients(upstream: Tensor) -> tuple[Tensor, ...]:
-        slope = _rounded(upstream, _GRADIENT_SCALE, "float8_e5m2")
-        return ops.matmul(slope, ops.transpose(kernel)), ops.matmul(ops.transpose(inputs), slope), None, None
+        rounded = _rounded(upstream, _GRADIENT_SCALE, "float8_e5m2")
+        return ops.matmul(rounded, ops.transpose(kernel)), ops.matmul(ops.transpose(inputs), rounded), None, None
 
     return ops.matmul(inputs, kernel), gradients
 

@@ -5,60 +5,69 @@ early or to finish a layer's gradients late, and on the CPU it then saves nothin
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
-from keras import ops, tree
+from keras import ops
 
-Tensor = Any
-Tree = Any
-# (function of a list of tensors, that list, the gradient of its result) to the gradients of the list
-Pullback = Callable[[Callable[[list[Tensor]], Tensor], list[Tensor], Tensor], Sequence[Tensor]]
+from t5_finetune.model.batch import Tensor
+
+FlatFunction = Callable[[list[Tensor]], Tensor]
+# (function, its arguments, the gradient of its result) to the gradients of the arguments
+Pullback = Callable[[FlatFunction, list[Tensor], Tensor], Sequence[Tensor]]
 
 
-def _put(stacked: Tensor, index: Tensor, value: Tensor) -> Tensor:
-    return ops.reshape(ops.slice_update(stacked, (index, *[0] * len(value.shape)), value[None]), stacked.shape)
+def put_row(stacked: Tensor, index: Tensor, value: Tensor) -> Tensor:
+    """`stacked`, with `value` in the place of stacked[index]."""
+    start = (index, *[0] * len(value.shape))
+    return ops.reshape(ops.slice_update(stacked, start, value[None]), stacked.shape)
 
 
 def recomputed_stack(
-    layer: Callable[[Tree, Tensor, Tree], Tensor], own: Sequence[Tree], hidden: Tensor, shared: Tree, pullback: Pullback
+    layer: FlatFunction, per_layer: Sequence[list[Tensor]], hidden: Tensor, shared: list[Tensor], pullback: Pullback
 ) -> Tensor:
-    """Apply layer(own[i], hidden, shared) for each i in turn."""
-    depth, structure = len(own), (own[0], hidden, shared)
-    stacked = [ops.stack(parts) for parts in zip(*map(tree.flatten, own), strict=True)]
-    given = [*stacked, hidden, *tree.flatten(shared)]
-    at = len(stacked)  # the place of `hidden`
-    floats = [place for place, leaf in enumerate(given) if "float" in str(leaf.dtype)]
+    """Set hidden = layer([*per_layer[i], hidden, *shared]) for each i in turn."""
+    depth = len(per_layer)
+    stacked = [ops.stack(tensors) for tensors in zip(*per_layer, strict=True)]
+    hidden_place = len(stacked)
+    float_places = [place for place, tensor in enumerate([*stacked, hidden, *shared]) if "float" in str(tensor.dtype)]
 
     @ops.custom_gradient
     def stack(*given: Tensor) -> tuple[Tensor, Callable]:
         given = tuple(map(ops.stop_gradient, given))
 
-        def arguments(index: Tensor, hidden: Tensor) -> list[Tensor]:
-            return [*(ops.take(leaf, index, axis=0) for leaf in given[:at]), hidden, *given[at + 1 :]]
+        def arguments_of(index: Tensor, layer_input: Tensor) -> list[Tensor]:
+            weights = [ops.take(tensor, index, axis=0) for tensor in given[:hidden_place]]
+            return [*weights, layer_input, *given[hidden_place + 1 :]]
 
         def forward(index: Tensor, state: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
-            return layer(*tree.pack_sequence_as(structure, arguments(index, state[0]))), _put(state[1], index, state[0])
+            layer_input, kept = state
+            return layer(arguments_of(index, layer_input)), put_row(kept, index, layer_input)
 
-        output, inputs = ops.fori_loop(0, depth, forward, (given[at], ops.zeros((depth, *hidden.shape))))
+        output, inputs = ops.fori_loop(0, depth, forward, (given[hidden_place], ops.zeros((depth, *hidden.shape))))
 
-        def backward(count: Tensor, sums: dict[int, Tensor]) -> dict[int, Tensor]:
+        def backward(count: Tensor, gradients: dict[int, Tensor]) -> dict[int, Tensor]:
             index = depth - 1 - count
-            leaves = arguments(index, ops.take(inputs, index, axis=0))
+            arguments = arguments_of(index, ops.take(inputs, index, axis=0))
 
-            def of_floats(values: list[Tensor]) -> Tensor:
-                changed = dict(enumerate(leaves)) | dict(zip(floats, values, strict=True))
-                return layer(*tree.pack_sequence_as(structure, list(changed.values())))
+            def of_floats(floats: list[Tensor]) -> Tensor:
+                replaced = dict(zip(float_places, floats, strict=True))
+                return layer([replaced.get(place, tensor) for place, tensor in enumerate(arguments)])
 
-            found = pullback(of_floats, [leaves[place] for place in floats], sums[at])
-            return {
-                place: _put(sums[place], index, new) if place < at else new if place == at else sums[place] + new
-                for place, new in zip(floats, found, strict=True)
-            }
+            found = pullback(of_floats, [arguments[place] for place in float_places], gradients[hidden_place])
+            updated = {}
+            for place, gradient in zip(float_places, found, strict=True):
+                if place < hidden_place:
+                    updated[place] = put_row(gradients[place], index, gradient)
+                elif place == hidden_place:
+                    updated[place] = gradient
+                else:
+                    updated[place] = gradients[place] + gradient
+            return updated
 
-        def gradients(upstream: Tensor) -> tuple[Tensor, ...]:
-            start = {place: ops.zeros_like(given[place]) for place in floats} | {at: upstream}
-            return tuple(map(ops.fori_loop(0, depth, backward, start).get, range(len(given))))
+        def all_gradients(upstream: Tensor) -> tuple[Tensor | None, ...]:
+            start = {place: ops.zeros_like(given[place]) for place in float_places} | {hidden_place: upstream}
+            gradients = ops.fori_loop(0, depth, backward, start)
+            return tuple(gradients.get(place) for place in range(len(given)))
 
-        return output, gradients
+        return output, all_gradients
 
-    return stack(*given)
+    return stack(*stacked, hidden, *shared)

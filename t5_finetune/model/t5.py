@@ -1,43 +1,44 @@
-"""The forward pass, shared by training and cached decoding.
+"""The forward pass over whole sequences. Everything but attention runs on flat [tokens, hidden] arrays."""
 
-Everything but attention runs on flat [tokens, hidden] arrays. Products are in the compute dtype; the residual
-stream, norms and softmax are float32.
-"""
-
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from typing import NamedTuple
 
-import numpy as np
-from keras import ops
+from keras import ops, tree
 
-from t5_finetune.model.attention import Side, attend, dropped, packed_side, position_bias, to_flat, to_grid
+from t5_finetune.model.attention import Attention, AttentionDropout, attend
+from t5_finetune.model.batch import Grid, Side, Tensor, Weights
 from t5_finetune.model.config import ModelConfig
-from t5_finetune.model.dropout import dropout, fold
-from t5_finetune.model.float8 import float8_product
-from t5_finetune.model.remat import Pullback, recomputed_stack
+from t5_finetune.model.dropout import seeds_at, token_dropout
+from t5_finetune.model.grid import to_flat, to_grid
+from t5_finetune.model.layer import CROSS_ATTENTION_SITE, SELF_ATTENTION_SITE, Layer, apply_layer, layer_of, rms_norm
+from t5_finetune.model.position_bias import position_bias
+from t5_finetune.model.projection import Projection
+from t5_finetune.model.remat import FlatFunction, Pullback, recomputed_stack
 
-Tensor = Any
-Weights = Mapping[str, Tensor]
-Attention = Callable[[Tensor], Tensor]  # flat projections to flat mixed values
+# The sites of dropout within a stack. Layer i is site _FIRST_LAYER_SITE + i.
+_EMBEDDING_SITE, _OUTPUT_SITE, _FIRST_LAYER_SITE = 0, 1, 2
 
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "relu": ops.relu,
-    "silu": ops.silu,
-    "gelu_erf": lambda x: 0.5 * x * (1 + ops.erf(x * 0.5**0.5)),
-    "gelu_tanh": lambda x: 0.5 * x * (1 + ops.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x * x * x))),
-}
-# Kernels that share an input are multiplied as one.
-_FUSED = {
-    "self.in": ("self.query", "self.key", "self.value"),
-    "cross.in": ("cross.query",),
-    "cross.memory": ("cross.key", "cross.value"),
-    "ffn.in": ("ffn.gate", "ffn.up"),
-    "self.out": ("self.out",),
-    "cross.out": ("cross.out",),
-    "ffn.out": ("ffn.down",),
-}
+
+class _Context(NamedTuple):
+    """What all layers of a stack read. The last three are the decoder's."""
+
+    grid: Grid
+    bias: Tensor | None  # None if each layer has a table
+    encoded: Tensor | None = None
+    source: Grid | None = None
+    cross_bias: Tensor | None = None
+
+
+def _tensors_in(structure: tuple) -> list[Tensor]:
+    return [leaf for leaf in tree.flatten(structure) if leaf is not None]
+
+
+def _filled_with(structure: tuple, tensors: list[Tensor]) -> tuple:
+    """The inverse of `_tensors_in`."""
+    remaining = iter(tensors)
+    leaves = [None if leaf is None else next(remaining) for leaf in tree.flatten(structure)]
+    return tree.pack_sequence_as(structure, leaves)
 
 
 @dataclass(frozen=True)
@@ -46,131 +47,112 @@ class T5:
     dtype: str = "float32"
     dropout: float = 0.0
     float8: bool = False
-    # Wraps a layer's function, so that it is traced once for the whole stack.
-    wrap: Callable[[Callable], Callable] = lambda layer: layer
+    # The engine's: it lets the layers of a stack share one trace.
+    trace_once: Callable[[FlatFunction], FlatFunction] = lambda layer: layer
     remat: Pullback | None = None  # the engine's, if layers are to be recomputed in the backward pass
 
-    def layer_weights(self, weights: Weights, stack: str) -> list[dict[str, Tensor]]:
-        layers = []
-        for index in range(self.config.layers(stack)):
-            prefix = f"{stack}.{index}."
-            own = {name.removeprefix(prefix): value for name, value in weights.items() if name.startswith(prefix)}
-            layer = {name: value for name, value in own.items() if name.endswith("norm")}
-            for name, parts in _FUSED.items():
-                if kernels := [ops.cast(own[part], self.dtype) for part in parts if part in own]:
-                    layer[name] = ops.concatenate(kernels, axis=1)
-            layers.append(layer)
-        return layers
+    def layers(self, weights: Weights, stack: str) -> list[Layer]:
+        depth = self.config.layers(stack)
+        return [layer_of(weights, stack, index, self.config, self.dtype, self.float8) for index in range(depth)]
 
     def output_matrix(self, weights: Weights) -> Tensor:
         return ops.cast(weights["embedding" if self.config.tied else "output"], self.dtype)
 
-    def _norm(self, hidden: Tensor, scale: Tensor) -> Tensor:
-        return hidden * ops.rsqrt(ops.mean(hidden * hidden, axis=-1, keepdims=True) + self.config.norm_epsilon) * scale
+    def embed(self, weights: Weights, ids: Tensor) -> Tensor:
+        return ops.take(weights["embedding"], ids, axis=0)
 
-    def _drop(self, values: Tensor, keys: Tensor, site: int) -> Tensor:
-        if not self.dropout:
-            return values
-        return dropout(values, fold(keys, site)[:, None], np.arange(values.shape[-1], dtype=np.int32), self.dropout)
+    def stack_bias(self, weights: Weights, stack: str, queries: int, keys: int) -> Tensor | None:
+        """The position bias that a stack's layers share, unless each has its own."""
+        if self.config.bias_per_layer:
+            return None
+        return position_bias(weights[f"{stack}.position_bias"], queries, keys, self.config, stack == "encoder")
 
-    def _activate(self, keys: Tensor, projected: Tensor) -> Tensor:
-        activation = _ACTIVATIONS[self.config.activation]
-        projected = ops.cast(projected, "float32")
-        if self.config.gated:
-            gate, up = ops.split(projected, 2, axis=-1)
-            inner = activation(gate) * up
-        else:
-            inner = activation(projected)
-        return ops.cast(self._drop(inner, keys, 3), self.dtype)
-
-    def layer(
-        self, weights: Weights, hidden: Tensor, attention: Mapping[str, Attention], keys: Tensor = None
-    ) -> Tensor:
-        """One layer. `attention` has "self" and, in the decoder, "cross"; callers decide where keys come from."""
-        parts: dict[str, Attention] = {**attention, "ffn": partial(self._activate, keys)}
-        for site, (part, mix) in enumerate(parts.items()):
-            normed = ops.cast(self._norm(hidden, weights[f"{part}.norm"]), self.dtype)
-            if self.float8:
-                projected = float8_product(normed, weights[f"{part}.norm"], weights[f"{part}.in"])
-            else:
-                projected = ops.matmul(normed, weights[f"{part}.in"])
-            change = ops.matmul(mix(projected), weights[f"{part}.out"])
-            hidden = hidden + self._drop(ops.cast(change, "float32"), keys, site)
-        return hidden
-
-    def finish(self, weights: Weights, stack: str, hidden: Tensor, keys: Tensor = None) -> Tensor:
-        hidden = self._drop(self._norm(hidden, weights[f"{stack}.norm"]), keys, 1)
+    def final_norm(self, weights: Weights, stack: str, hidden: Tensor, dropout_seeds: Tensor | None = None) -> Tensor:
+        hidden = rms_norm(hidden, weights[f"{stack}.norm"], self.config)
+        hidden = token_dropout(hidden, dropout_seeds, _OUTPUT_SITE, self.dropout)
         if stack == "decoder" and self.config.scale_output:
             hidden = hidden * self.config.hidden_dim**-0.5
         return ops.cast(hidden, self.dtype)
 
-    def grids(self, projected: Tensor, side: Side, parts: int) -> list[Tensor]:
-        return [to_grid(part, side, self.config.head_dim) for part in ops.split(projected, parts, axis=-1)]
+    def _on_grid(self, projected: Tensor, parts: int, grid: Grid) -> list[Tensor]:
+        return [to_grid(part, grid, self.config.head_dim) for part in ops.split(projected, parts, axis=-1)]
 
-    def memory(self, weights: Weights, encoded: Tensor, source: Side) -> list[Tensor]:
-        """One decoder layer's cross-attention keys and values."""
-        return self.grids(ops.matmul(encoded, weights["cross.memory"]), source, 2)
+    def source_keys_and_values(self, projection: Projection | None, encoded: Tensor, source: Grid) -> list[Tensor]:
+        assert projection is not None, "only the decoder's layers attend to the source"
+        return self._on_grid(projection(encoded), 2, source)
 
-    def _whole_layer(self, own: tuple[Weights, Tensor], hidden: Tensor, context: Mapping[str, Any]) -> Tensor:
-        """A layer over whole sequences, as a function of tensors alone so that it can be wrapped."""
-        (weights, keys), side = own, context["side"]
-        rate = self.dropout * self.config.attention_dropout
+    def _attention_dropout(self, seeds: Tensor, site: int, queries: Grid, keys: Grid) -> AttentionDropout | None:
+        if not (self.dropout and self.config.attention_dropout):
+            return None
+        query_seeds = ops.take(seeds_at(seeds, site), ops.maximum(queries.token, 0))
+        return AttentionDropout(self.dropout, query_seeds, keys.position)
 
-        def mix(site: int, grids: list[Tensor], others: Side, bias: Tensor, mask: Tensor) -> Tensor:
-            query, key, value = grids
-            drop = partial(dropped, rate, fold(keys, site), side, others) if rate else None
-            return to_flat(attend(query, key, value, bias, mask, drop), side)
+    def _layer(self, layer: Layer, seeds: Tensor | None, hidden: Tensor, context: _Context) -> Tensor:
+        grid, source, bias = context.grid, context.source, context.bias
+        if layer.position_bias is not None:
+            length = grid.token.shape[1]
+            bias = position_bias(layer.position_bias, length, length, self.config, bidirectional=source is None)
 
-        attention = {"self": lambda x: mix(4, self.grids(x, side, 3), side, context["bias"], context["mask"])}
-        if "encoded" in context:
-            source = context["source"]
-            memory = self.memory(weights, context["encoded"], source)
-            attention["cross"] = lambda x: mix(
-                5, self.grids(x, side, 1) + memory, source, context.get("cross_bias"), source["mask"][:, None, None, :]
-            )
-        return self.layer(weights, hidden, attention, keys)
+        def attend_to_self(projected: Tensor) -> Tensor:
+            if source is not None:  # padding follows the real tokens, so this hides it too
+                attention = Attention(causal=True)
+            elif grid.example is not None:
+                attention = Attention(segments=grid.example)
+            else:
+                attention = Attention(key_lengths=grid.lengths)
+            dropout = self._attention_dropout(seeds, SELF_ATTENTION_SITE, grid, grid)
+            query, key, value = self._on_grid(projected, 3, grid)
+            return to_flat(attend(query, key, value, attention._replace(bias=bias, dropout=dropout)), grid)
 
-    def _stack(self, weights: Weights, stack: str, embedded: Tensor, context: Mapping[str, Any]) -> Tensor:
-        keys = context["side"]["keys"] if self.dropout else ops.zeros((), "uint32")
-        hidden = self._drop(embedded, keys, 0)
-        layers = [(own, fold(keys, 2 + index)) for index, own in enumerate(self.layer_weights(weights, stack))]
+        def attend_to_source(projected: Tensor) -> Tensor:
+            assert source is not None
+            dropout = self._attention_dropout(seeds, CROSS_ATTENTION_SITE, grid, source)
+            attention = Attention(key_lengths=source.lengths, bias=context.cross_bias, dropout=dropout)
+            (query,) = self._on_grid(projected, 1, grid)
+            key, value = self.source_keys_and_values(layer.project_source, context.encoded, source)
+            return to_flat(attend(query, key, value, attention), grid)
+
+        return apply_layer(
+            layer, hidden, attend_to_self, attend_to_source, self.config, self.dtype, self.dropout, seeds
+        )
+
+    def _stack(self, weights: Weights, stack: str, embedded: Tensor, side: Side, context: _Context) -> Tensor:
+        seeds = side.dropout_seeds
+        hidden = token_dropout(embedded, seeds, _EMBEDDING_SITE, self.dropout)
+        layers = [
+            (layer, seeds_at(seeds, _FIRST_LAYER_SITE + index) if self.dropout else None)
+            for index, layer in enumerate(self.layers(weights, stack))
+        ]
+        # Tracing once and remat both need a layer as a function of a flat list of tensors.
+        arguments = (*layers[0], hidden, context)
+
+        def flat_layer(tensors: list[Tensor]) -> Tensor:
+            return self._layer(*_filled_with(arguments, tensors))
+
+        per_layer, shared = [_tensors_in(layer) for layer in layers], _tensors_in(context)
         if self.remat:
-            hidden = recomputed_stack(self._whole_layer, layers, hidden, context, self.remat)
+            hidden = recomputed_stack(flat_layer, per_layer, hidden, shared, self.remat)
         else:
-            layer = self.wrap(self._whole_layer)
-            for own in layers:
-                hidden = layer(own, hidden, context)
-        return self.finish(weights, stack, hidden, keys)
-
-    def bias(self, weights: Weights, stack: str, queries: int, keys: int) -> Tensor:
-        return position_bias(weights[f"{stack}.position_bias"], queries, keys, self.config, stack == "encoder")
-
-    def embed(self, weights: Weights, ids: Tensor) -> Tensor:
-        return ops.take(weights["embedding"], ids, axis=0)
+            traced_layer = self.trace_once(flat_layer)
+            for tensors in per_layer:
+                hidden = traced_layer([*tensors, hidden, *shared])
+        return self.final_norm(weights, stack, hidden, seeds)
 
     def encode(self, weights: Weights, embedded: Tensor, source: Side) -> Tensor:
-        length = source["mask"].shape[1]
-        bias = self.bias(weights, "encoder", length, length)
-        side, mask = packed_side(source)
-        return self._stack(weights, "encoder", embedded, {"side": side, "bias": bias, "mask": mask})
+        length = source.grid.token.shape[1]
+        context = _Context(source.packed or source.grid, self.stack_bias(weights, "encoder", length, length))
+        return self._stack(weights, "encoder", embedded, source, context)
 
     def decode(self, weights: Weights, embedded: Tensor, target: Side, encoded: Tensor, source: Side) -> Tensor:
-        length = target["mask"].shape[1]
-        # Padding follows the real tokens, so the causal mask already hides it.
-        causal = ops.arange(length)[:, None] >= ops.arange(length)
-        context = {"side": target, "bias": self.bias(weights, "decoder", length, length), "mask": causal}
-        context |= {"encoded": encoded, "source": source}
+        length, source_length = target.grid.token.shape[1], source.grid.token.shape[1]
+        context = _Context(target.grid, self.stack_bias(weights, "decoder", length, length), encoded, source.grid)
         if self.config.cross_position_bias:
-            context["cross_bias"] = self.bias(weights, "decoder", length, source["mask"].shape[1])
-        return self._stack(weights, "decoder", embedded, context)
+            context = context._replace(cross_bias=self.stack_bias(weights, "decoder", length, source_length))
+        return self._stack(weights, "decoder", embedded, target, context)
 
     def __call__(self, weights: Weights, source: Side, target: Side) -> Tensor:
         """The decoder's output, [target tokens, hidden], ready for the output matrix."""
         # One lookup for both sides makes one dense embedding gradient instead of two.
-        embedded = self.embed(weights, ops.concatenate([source["ids"], target["ids"]]))
-        sources, targets = ops.split(embedded, [source["ids"].shape[0]])
+        embedded = self.embed(weights, ops.concatenate([source.ids, target.ids]))
+        sources, targets = ops.split(embedded, [source.ids.shape[0]])
         return self.decode(weights, targets, target, self.encode(weights, sources, source), source)
-
-
-def logits(hidden: Tensor, matrix: Tensor) -> Tensor:
-    return ops.cast(ops.einsum("th,vh->tv", hidden, matrix), "float32")

@@ -25,7 +25,10 @@ class Progress:
     def add(self, result: Result, timed: bool) -> None:
         """Count an update. If it is `timed`, its seconds have been spent on "compute", and are divided here."""
         self.step, self.epochs, self.position = result.step, result.update.epochs, result.update.position
-        added = dict(zip(_SUMS, result.metrics[:3], strict=False)) if result.metrics.finite else {"skipped": 1}
+        totals = result.metrics.totals
+        added = {"summed_loss": totals.loss, "target_tokens": totals.tokens, "correct": totals.correct}
+        if not result.metrics.finite:
+            added = {"skipped": 1}
         if timed:
             added |= {"tokens": result.all_tokens, "examples": len(result.update.examples), "seconds": result.seconds}
             for name, part in result.other_seconds.items():
@@ -40,11 +43,12 @@ class Progress:
 
     def figures(self) -> str:
         loss, speed = self._ratio("summed_loss", "target_tokens"), self._ratio("tokens", "seconds")
-        return (
-            f"step {self.step:,}"
-            + f"  loss {loss or 0:.3f}" * (loss is not None)
-            + f"  {speed or 0:,.0f} tokens/s" * bool(speed)
-        )
+        parts = [f"step {self.step:,}"]
+        if loss is not None:
+            parts.append(f"loss {loss:.3f}")
+        if speed:
+            parts.append(f"{speed:,.0f} tokens/s")
+        return "  ".join(parts)
 
     def close_line(self, last: Result) -> dict[str, Any]:
         """The window's figures, for the log. A new window begins."""

@@ -3,13 +3,15 @@
 import math
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import asdict, dataclass
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from t5_finetune.console import Bar, say
 from t5_finetune.errors import UserError
-from t5_finetune.feed.layout import Example
+from t5_finetune.feed.examples import Example
+from t5_finetune.feed.planner import Workload
 from t5_finetune.feed.updates import Feed, Update
 from t5_finetune.files import json_lines, replace_text
 from t5_finetune.machine.cluster import chiefs_word
@@ -24,6 +26,9 @@ from t5_finetune.text.reading.pairs import Record
 from t5_finetune.text.scores import Scores, score
 from t5_finetune.training.result import InputFailed, Result
 
+if TYPE_CHECKING:
+    from t5_finetune.training.keras_model import T5Model
+
 _REPORT_SECONDS = 120
 
 
@@ -35,13 +40,16 @@ class Validation:
 
 
 def assess(
-    model: Any, data: Validation, batch_size: int
+    model: "T5Model", data: Validation, batch_size: int
 ) -> tuple[dict[str, float], Scores | None, list[dict[str, Any]]]:
     """The figures, their scores in full, and a row for each prediction."""
     figures = model.predictor.loss(data.examples, batch_size)
     if not data.records or not math.isfinite(figures["loss"]):
         return figures, None, []
-    outputs = model.generate([record.source for record in data.records], outputs=1)
+    assert model.tokenizer is not None
+    sources, decoding = [record.source for record in data.records], model.decoding.changed({"outputs": 1})
+    generated = model.predictor.generate(sources, model.tokenizer, model.input_settings, decoding)
+    outputs = [best for best, *_ in generated.outputs]
     scores = score(outputs, [record.references for record in data.records], data.variant)
     rows = [
         {"source": record.source, "references": record.references, "prediction": output, "rougeL": rouge}
@@ -70,15 +78,13 @@ class Run:
         self.total = min(filter(None, limits), default=None)
         self._saved = self._reported = time.monotonic()
         self._mark = time.perf_counter()
-        self._figures = ""
-        self._late: Result | None = None
 
     def _share_done(self, step: int, epochs: float) -> float:
         settings = self.settings
         return max(step / (settings.max_steps or math.inf), epochs / (settings.epochs or math.inf))
 
-    def _validates_after(self, result: Result) -> bool:
-        step, epochs = result.step, result.update.epochs
+    def _validates_after(self, step: int, update: Update) -> bool:
+        epochs = update.epochs
         return (
             self._share_done(step, epochs) >= 1
             or epochs % 1 == 0
@@ -115,12 +121,10 @@ class Run:
         self.folder.log({"step": progress.step, "epoch": round(progress.epochs, 4), **figures})
         self._board.add(self.folder.lines[-1:])
 
-    def _account(self, result: Result, first: bool, closes_line: bool) -> None:
-        self._trainer.check(result)
+    def _account(self, result: Result, first: bool) -> None:
         self._spend("starting and compiling" if first else "compute")
         self.progress.add(result, timed=not first)
-        self._figures = self.progress.figures()
-        if closes_line or result.step % self.settings.log_every == 0:
+        if self._validates_after(result.step, result.update) or result.step % self.settings.log_every == 0:
             self._log(self.progress.close_line(result))
 
     @contextmanager
@@ -169,68 +173,77 @@ class Run:
         self._reported = time.monotonic()
         self._spend("saving")
 
-    def _loop(self, results: Iterator[Result], signals: list[int], bar: Bar) -> None:
-        settings, first_step = self.settings, self.progress.step + 1
-        for result in results:
-            step, epochs = result.step, result.update.epochs
-            share, validate = self._share_done(step, epochs), self._validates_after(result)
-            save = validate or bool(signals) or step % (settings.save_every or math.inf) == 0
-            save = save or time.monotonic() - self._saved > 60 * settings.save_minutes
-            # Results are read one update late, so that the device has work queued, unless it must pause anyway.
-            if self._late:
-                self._account(self._late, False, False)
-            self._late = None if save or step == first_step else result
-            if self._late is None:
-                self._account(result, step == first_step, validate)
-            bar.show(min(share, 1.0), self._figures)
-            if save:
-                self.progress.validation_due = validate
-                self._save()
-                if signals:
-                    say(f"Saved step {step:,}. The same command goes on from there.")
-                    return
-            if validate:
-                with stop_at_once():
-                    self._validate()
-                if self._verdict():
-                    return
-            elif time.monotonic() - self._reported > _REPORT_SECONDS:
-                self.report()
+    def _saves_after(self, step: int, update: Update, signals: list[int]) -> bool:
+        settings = self.settings
+        return (
+            self._validates_after(step, update)
+            or bool(signals)
+            or step % (settings.save_every or math.inf) == 0
+            or time.monotonic() - self._saved > 60 * settings.save_minutes
+        )
+
+    def _loop(self, signals: list[int], bar: Bar) -> None:
+        progress, first_step = self.progress, self.progress.step + 1
+        saves_after = partial(self._saves_after, signals=signals)
+        with closing(self._trainer.run(self._updates(), progress.step, self.total, saves_after)) as results:
+            for result in results:
+                step, update = result.step, result.update
+                self._account(result, step == first_step)
+                bar.show(min(self._share_done(step, update.epochs), 1.0), progress.figures())
+                validate = self._validates_after(step, update)
+                if result.paused and saves_after(step, update):
+                    progress.validation_due = validate
+                    self._save()
+                    if signals:
+                        say(f"Saved step {step:,}. The same command goes on from there.")
+                        return
+                if validate:
+                    with stop_at_once():
+                        self._validate()
+                    if self._verdict():
+                        return
+                elif time.monotonic() - self._reported > _REPORT_SECONDS:
+                    self.report()
 
     def _verdict(self) -> bool:
         """Whether the run ends here. In a cluster, all go by the chief's word."""
         return chiefs_word(self._model.engine.cluster, self._ended())
 
-    def _begin(self, model: Any) -> None:
+    def _begin(self, model: "T5Model") -> None:
         self._model, self._trainer = model, model.make_trainer()
         if self.progress.step:
             saved = self.folder.optimizer_state()
-            for name, variable in model.optimizer.state.items():
-                variable.assign(saved.pop(name))
+            with model.engine.scope():
+                for name, variable in model.optimizer.state.items():
+                    variable.assign(saved.pop(name))
             say(f"Resuming after step {self.progress.step:,}.")
 
-    def _results(self) -> AbstractContextManager[Iterator[Result]]:
-        planner = self._trainer.plan(self.feed.lengths, self.settings.batch_size, self.total, self.feed.longest)
-        return closing(self._trainer.run(self._updates(), planner, self.progress.step, self.total))
+    def _plan(self) -> None:
+        feed, batch_size = self.feed, self.settings.batch_size
+        if feed.steps_per_epoch == 1:  # so an update is the whole data
+            batch_size = len(feed.lengths)
+        self._trainer.plan(Workload(feed.lengths, batch_size, self.total, feed.longest))
 
-    def follow(self, model: Any) -> None:
+    def follow(self, model: "T5Model") -> None:
         """Train as a worker other than the chief: the same updates, and nothing written."""
         self._begin(model)
         if self._verdict():
             return
+        self._plan()
         asked, cluster = False, model.engine.cluster
-        with self._results() as results, stop_afterwards() as signals:
+        assert cluster is not None
+        results = self._trainer.run(self._updates(), self.progress.step, self.total, self._validates_after)
+        with closing(results), stop_afterwards() as signals:
             for result in results:
-                self._trainer.check(result)
                 if signals and not asked:  # the chief saves and ends, which ends the others
                     asked = True
                     cluster.ask_chief_to_stop()
-                if self._validates_after(result) and self._verdict():
+                if self._validates_after(result.step, result.update) and self._verdict():
                     return
 
-    def train(self, model: Any) -> None:
+    def train(self, model: "T5Model") -> None:
         self._begin(model)
-        progress = self.progress
+        progress, validation = self.progress, self.validation
         with self._writing():
             self._board = Board(self.folder.path / "tensorboard", self.folder.lines)
             self._spend("starting and compiling")
@@ -238,14 +251,18 @@ class Run:
                 self._validate()
             if self._verdict():
                 return
-            with self._results() as results, Bar("Training") as bar, stop_afterwards() as signals:
+            self._plan()
+            model.predictor.check_memory(
+                validation.examples, model.tokenizer, model.decoding if validation.records else None
+            )
+            with Bar("Training") as bar, stop_afterwards() as signals:
                 try:
-                    self._loop(results, signals, bar)
+                    self._loop(signals, bar)
                 except InputFailed as error:
-                    if self._late:
-                        self._account(self._late, False, False)
                     if not progress.step:
                         raise
                     progress.validation_due = False
                     self._save()
                     raise UserError(f"{error} Step {progress.step:,} is saved.") from error
+        if memory := self._trainer.describe_memory():
+            say(memory)

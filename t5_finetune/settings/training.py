@@ -17,6 +17,13 @@ class Devices(Settings):
     precision: Literal["auto", "bfloat16", "float32", "float8"] = option(
         "auto", "auto trains in mixed_bfloat16 where the hardware has it, and predicts in float32"
     )
+    memory_limit: float | None = option(
+        None, "use at most this many GB of each device (default: all that is free)", gt=0
+    )
+
+    @property
+    def memory_limit_bytes(self) -> int | None:
+        return None if self.memory_limit is None else int(self.memory_limit * 1e9)
 
     @property
     def predicting_precision(self) -> str:

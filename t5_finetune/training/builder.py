@@ -5,40 +5,35 @@ from typing import TYPE_CHECKING, Any
 
 from t5_finetune.engines import start_engine
 from t5_finetune.engines.base import Engine
-from t5_finetune.errors import UserError
-from t5_finetune.model.parameters import parameters_of
+from t5_finetune.settings.keywords import naming_keywords
 from t5_finetune.settings.training import Building, Predicting
 from t5_finetune.text.tokenizers.base import Tokenizer
-from t5_finetune.weights.checkpoint import Checkpoint
+from t5_finetune.weights.checkpoint import Checkpoint, Tensors
 from t5_finetune.weights.load import load_checkpoint
 
 if TYPE_CHECKING:
     from t5_finetune.training.keras_model import T5Model
 
 
-def place(checkpoint: Checkpoint, engine: Engine, settings: Building | Predicting) -> "T5Model":
+def place(
+    checkpoint: Checkpoint, engine: Engine, settings: Building | Predicting, optimizer_state: Tensors | None = None
+) -> "T5Model":
     """The checkpoint on the engine's devices; compiled for training if the settings hold a recipe."""
     from t5_finetune.training.keras_model import T5Model
 
-    training = isinstance(settings, Building)
-    if settings.precision == "float8" and not training:
-        raise UserError("--precision float8 is for training. Predict in bfloat16 or float32.")
-    full = Building.parse(Building.given_in(settings))
-    with engine.scope():
-        model = T5Model(checkpoint, engine, full, training)
-    if training:
-        sizes = {name: parameter.size for name, parameter in parameters_of(checkpoint.config).items()}
-        model.optimizer.allocate(lambda name: engine.state_scope(name, sizes, full))
-    return model
+    return T5Model.on_devices(checkpoint, engine, settings, optimizer_state)
 
 
-def _open(kind: type[Building | Predicting], model: str | Path, tokenizer: Any, values: dict[str, Any]) -> "T5Model":
+def _open(
+    kind: type[Building | Predicting], model: str | Path, tokenizer: Tokenizer | str | Path | None, values: dict
+) -> "T5Model":
     loaded = tokenizer if isinstance(tokenizer, Tokenizer) else None
     settings = kind.parse(values | ({"tokenizer": str(tokenizer)} if tokenizer and not loaded else {}))
     engine = start_engine(settings, kind is Building)
     return place(load_checkpoint(model, settings, getattr(settings, "seed", 0), loaded), engine, settings)
 
 
+@naming_keywords()
 def build_model(model: str | Path, tokenizer: Tokenizer | str | Path | None = None, **settings: Any) -> "T5Model":
     """A model that is built and compiled inside the strategy's scope, ready for `fit`.
 
@@ -48,6 +43,7 @@ def build_model(model: str | Path, tokenizer: Tokenizer | str | Path | None = No
     return _open(Building, model, tokenizer, settings)
 
 
+@naming_keywords()
 def load_model(model: str | Path, tokenizer: Tokenizer | str | Path | None = None, **settings: Any) -> "T5Model":
     """A model for `generate` and `logits`. `settings` are the flags for loading and devices."""
     return _open(Predicting, model, tokenizer, settings)

@@ -1,153 +1,113 @@
-"""Keras's `fit` and `evaluate` on the trainer: users' datasets in, callbacks out."""
+"""Keras's `fit` on the trainer's loop: epochs, logs and callbacks."""
 
 import math
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from itertools import chain, islice
-from typing import Any
 
 import keras
 import numpy as np
 
+from t5_finetune.decoding.predictor import Predictor
 from t5_finetune.errors import UserError
-from t5_finetune.feed.generator import DataGenerator, as_example
-from t5_finetune.feed.layout import Example, lengths_of
-from t5_finetune.feed.planner import Planner
-from t5_finetune.feed.updates import Update, batched
-from t5_finetune.settings.data import Input
-from t5_finetune.training.result import Result
+from t5_finetune.feed.examples import Example, lengths_of
+from t5_finetune.feed.planner import Workload
+from t5_finetune.feed.updates import Update
+from t5_finetune.model.batch import Totals
+from t5_finetune.training.trainer import Trainer
+from t5_finetune.training.user_data import RAN_OUT, UserData
 
 _PLANNING_BATCHES = 64
-_RAN_OUT = "The data ran out. For several epochs, pass something that can be iterated again."
+Logs = dict[str, float]
 
 
-def _is_batched_dataset(data: Any) -> bool:
-    if not hasattr(data, "element_spec"):
-        return False
-    specs = data.element_spec
-    if not isinstance(specs, tuple) or len(specs) != 2 or not all(hasattr(spec, "shape") for spec in specs):
-        raise UserError(f"A dataset must yield (source_ids, target_ids), and this one yields {specs}.")
-    return specs[0].shape.rank == 2
-
-
-def _batches(data: Any, batch_size: int) -> Iterator[list[Example]]:
-    if not _is_batched_dataset(data):
-        return batched(map(as_example, data), batch_size)
-    return (
-        [
-            as_example([np.trim_zeros(side, "b") for side in pair])
-            for pair in zip(*(x.numpy() for x in batch), strict=True)
-        ]
-        for batch in data
-    )
-
-
-def _batch_count(data: Any, batch_size: int) -> int | None:
-    try:
-        return len(data) if _is_batched_dataset(data) else -(-len(data) // batch_size)
-    except TypeError:
-        return None
-
-
-def _endless(first: Iterable[list[Example]], data: Any, batch_size: int) -> Iterator[list[Example]]:
-    yield from first
-    while True:
-        batches = _batches(data, batch_size)
-        if (batch := next(batches, None)) is None:
-            raise UserError(_RAN_OUT)
-        yield from chain([batch], batches)
-
-
-def evaluate(model: Any, data: Any, batch_size: int, steps: int | None) -> dict[str, float]:
-    batches = list(islice(_batches(data, batch_size), steps))
+def evaluate(predictor: Predictor, data: UserData, steps: int | None) -> Logs:
+    batches = list(islice(data, steps))
     if not batches:
         raise UserError("The validation data is empty.")
-    return model.predictor.loss(list(chain.from_iterable(batches)), len(batches[0]))
+    return predictor.loss(list(chain.from_iterable(batches)), len(batches[0]))
 
 
-def _train_epoch(
-    model: Any, updates: Iterable[Update], planner: Planner, done: int, total: int | None, listeners: Any, in_step: bool
-) -> tuple[int, dict[str, float]]:
-    """With `in_step`, callbacks see the model as each update left it. Otherwise results are read one update late."""
-    trainer, first = model.make_trainer(), done + 1
-    sums = np.zeros(3)
-    logs: dict[str, float] = {}
+class Fit:
+    """One call of `fit`. Callbacks see the model as each update left it; with none, the loop runs one ahead."""
 
-    def report(result: Result) -> None:
-        trainer.check(result)
-        sums[:] += result.metrics[:3] if result.metrics.finite else 0
-        logs.update(loss=float(sums[0] / sums[1]) if sums[1] else math.nan, accuracy=float(sums[2] / max(sums[1], 1)))
-        listeners.on_train_batch_end(result.step - first, dict(logs))
+    def __init__(
+        self, model: keras.Model, trainer: Trainer, predictor: Predictor, callbacks: Iterable[keras.callbacks.Callback]
+    ) -> None:
+        self._model, self._trainer, self._predictor, self._callbacks = model, trainer, predictor, list(callbacks)
+        self._done = 0  # updates that the optimizer has made
 
-    late = None
-    with closing(
-        trainer.run(updates, planner, done, total, lambda step: listeners.on_train_batch_begin(step - first))
-    ) as results:
-        for result in results:
-            done = result.step
-            ready, late = (result, None) if in_step else (late, result)
-            if ready:
-                report(ready)
+    def _epoch(self, batches: Iterable[list[Example]], total: int | None) -> Logs:
+        listeners, first = self._listeners, self._done + 1
+        sums, logs = Totals(), {}
+        results = self._trainer.run(
+            map(Update, batches),
+            self._done,
+            total,
+            pause_after=lambda step, update: bool(self._callbacks),
+            on_begin=lambda step: listeners.on_train_batch_begin(step - first),
+        )
+        with closing(results):
+            for result in results:
+                self._done = result.step
+                if result.metrics.finite:
+                    sums = Totals(*np.add(sums, result.metrics.totals).tolist())
+                tokens = sums.tokens or math.nan
+                logs = {"loss": sums.loss / tokens, "accuracy": sums.correct / tokens}
+                listeners.on_train_batch_end(result.step - first, dict(logs))
+                if self._model.stop_training and result.paused:
+                    break
+        if self._done < first:
+            raise UserError(RAN_OUT)
+        return logs
+
+    def _validate(self, data: UserData, steps: int | None) -> Logs:
+        self._listeners.on_test_begin()
+        figures = evaluate(self._predictor, data, steps)
+        self._listeners.on_test_end(figures)
+        return {f"val_{name}": value for name, value in figures.items()}
+
+    def __call__(
+        self,
+        data: UserData,
+        epochs: range,
+        steps_per_epoch: int | None,
+        validation: UserData | None,
+        validation_steps: int | None,
+        verbose: int | str,
+    ) -> keras.callbacks.History:
+        model, steps = self._model, steps_per_epoch or data.batch_count()
+        first_pass = iter(data)
+        sample = list(islice(first_pass, _PLANNING_BATCHES))
+        if not sample:
+            raise UserError("The training data is empty.")
+        stream: Iterator[list[Example]] = chain(sample, first_pass, data.again_and_again() if steps_per_epoch else ())
+        self._listeners = keras.callbacks.CallbackList(
+            self._callbacks,
+            add_history=True,
+            add_progbar=verbose != 0,
+            model=model,
+            verbose=verbose,
+            epochs=epochs.stop,
+            steps=steps,
+        )
+        model.stop_training = False
+        self._listeners.on_train_begin()
+        epochs = range(getattr(model, "_initial_epoch", None) or epochs.start, epochs.stop)  # BackupAndRestore sets it
+        self._done = int(model.optimizer.iterations.numpy())
+        remaining = steps and steps * len(epochs)
+        total = remaining and self._done + remaining
+        self._trainer.plan(Workload(lengths_of(list(chain(*sample))), max(map(len, sample)), remaining))
+        logs: Logs = {}
+        for epoch in epochs:
+            if epoch > epochs.start and not steps_per_epoch:
+                stream = iter(data)
+            self._listeners.on_epoch_begin(epoch)
+            logs = self._epoch(islice(stream, steps_per_epoch), total)
+            if validation is not None:
+                logs = logs | self._validate(validation, validation_steps)
+            self._listeners.on_epoch_end(epoch, logs)
             if model.stop_training:
                 break
-    if late:
-        report(late)
-    if done < first:
-        raise UserError(_RAN_OUT)
-    return done, logs
-
-
-def fit(
-    model: Any,
-    data: Any,
-    epochs: int = 1,
-    initial_epoch: int = 0,
-    steps_per_epoch: int | None = None,
-    batch_size: int = 32,
-    validation_data: Any = None,
-    validation_steps: int | None = None,
-    callbacks: Iterable[keras.callbacks.Callback] | None = None,
-    verbose: int | str = "auto",
-) -> keras.callbacks.History:
-    trainer, steps = model.make_trainer(), steps_per_epoch or _batch_count(data, batch_size)
-    generator = getattr(data, "generator", data)
-    if isinstance(generator, DataGenerator):  # so that generation prepares texts as training did
-        if model.tokenizer and generator.tokenizer.fingerprint != model.tokenizer.fingerprint:
-            raise UserError("The generator's tokenizer is not the model's. Give it `model.tokenizer`.")
-        model.tokenizer = generator.tokenizer
-        model.input_settings = Input(prefix=generator.prefix, max_source_length=generator.max_source_length)
-        model.decoding = model.decoding.changed({"max_length": generator.max_target_length})
-    rest = _batches(data, batch_size)
-    sample = list(islice(rest, _PLANNING_BATCHES))
-    if not sample:
-        raise UserError("The training data is empty.")
-    stream: Iterator[list[Example]] = chain(sample, rest)
-    stream = _endless(stream, data, batch_size) if steps_per_epoch else stream
-
-    callbacks = list(callbacks or [])
-    listeners = keras.callbacks.CallbackList(
-        callbacks, add_history=True, add_progbar=verbose != 0, model=model, verbose=verbose, epochs=epochs, steps=steps
-    )
-    model.stop_training = False
-    listeners.on_train_begin()
-    initial_epoch = getattr(model, "_initial_epoch", None) or initial_epoch  # set by BackupAndRestore
-    done = int(model.optimizer.iterations.numpy())
-    total = steps and done + steps * (epochs - initial_epoch)
-    planner = trainer.plan(lengths_of(list(chain(*sample))), max(map(len, sample)), total and total - done)
-    logs: dict[str, float] = {}
-    for epoch in range(initial_epoch, epochs):
-        if epoch > initial_epoch and not steps_per_epoch:
-            stream = _batches(data, batch_size)
-        listeners.on_epoch_begin(epoch)
-        updates = map(Update, islice(stream, steps_per_epoch))
-        done, logs = _train_epoch(model, updates, planner, done, total, listeners, in_step=bool(callbacks))
-        if validation_data is not None:
-            listeners.on_test_begin()
-            figures = evaluate(model, validation_data, batch_size, validation_steps)
-            listeners.on_test_end(figures)
-            logs = logs | {f"val_{name}": value for name, value in figures.items()}
-        listeners.on_epoch_end(epoch, logs)
-        if model.stop_training:
-            break
-    listeners.on_train_end(logs)
-    return model.history
+        self._listeners.on_train_end(logs)
+        return model.history

@@ -1,9 +1,10 @@
-"""The model that users hold: a keras.Model whose `fit` runs our own step."""
+"""The model that users hold: a Keras face over the predictor and the trainer."""
 
 import base64
-from collections.abc import Sequence
+import gc
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,51 +12,94 @@ import keras
 import numpy as np
 from keras import ops
 
-from t5_finetune.decoding.predictor import Predictor, padded_logits
+from t5_finetune.decoding.predictor import Predictor
+from t5_finetune.decoding.programs import PaddedPairs, padded_logits
 from t5_finetune.engines import start_engine
-from t5_finetune.engines.base import Engine
+from t5_finetune.engines.base import Engine, Variables
 from t5_finetune.errors import UserError
+from t5_finetune.feed.generator import DataGenerator
 from t5_finetune.files import new_folder, replacing_folder
+from t5_finetune.model.batch import Tensor
 from t5_finetune.model.config import ModelConfig
+from t5_finetune.model.objective import Objective
 from t5_finetune.model.parameters import parameters_of
 from t5_finetune.model.t5 import T5
 from t5_finetune.settings.data import Input
 from t5_finetune.settings.decoding import Decoding
-from t5_finetune.settings.training import Building, Devices, Memory, Predicting, Recipe
+from t5_finetune.settings.keywords import naming_keywords
+from t5_finetune.settings.training import Building, Devices, Predicting, Recipe
 from t5_finetune.text.tokenizers.sentence_piece import SentencePiece
 from t5_finetune.text.tokenizers.word_piece import WordPiece
-from t5_finetune.training.builder import place
-from t5_finetune.training.fit import evaluate, fit
-from t5_finetune.training.optimizers import OPTIMIZERS, Optimizer
+from t5_finetune.training.fit import Fit, evaluate
+from t5_finetune.training.memory import MemoryNeeds
+from t5_finetune.training.optimizers import OPTIMIZERS, Optimizer, holding
 from t5_finetune.training.trainer import Trainer
+from t5_finetune.training.user_data import UserData, as_texts, generator_of, split_off, zipped
 from t5_finetune.weights import native
-from t5_finetune.weights.checkpoint import Checkpoint
+from t5_finetune.weights.checkpoint import Checkpoint, Tensors
 
 
 @keras.saving.register_keras_serializable("t5_finetune")
 class T5Model(keras.Model):
-    def __init__(self, checkpoint: Checkpoint, engine: Engine, settings: Building, trainable: bool) -> None:
-        """`builder.place` calls this, inside the engine's scope."""
-        precision = settings.precision
-        if precision == "auto":
-            precision = "bfloat16" if trainable and engine.has_bfloat16 else "float32"
-        super().__init__(name="t5", dtype="float32" if precision == "float32" else "mixed_bfloat16")
-        self.engine, self.settings = engine, settings
+    def __init__(self, checkpoint: Checkpoint, needs: MemoryNeeds) -> None:
+        """`on_devices` calls this, inside the engine's scope."""
+        super().__init__(name="t5", dtype="float32" if needs.dtype == "float32" else "mixed_bfloat16")
+        self.engine, self.settings, self._needs = needs.engine, needs.settings, needs
         self.config, self.tokenizer = checkpoint.config, checkpoint.tokenizer
         self.input_settings, self.decoding = checkpoint.input, checkpoint.decoding
-        for name, (shape, _, _) in parameters_of(self.config).items():
-            value = checkpoint.tensors.get(name)
-            initializer = "zeros" if value is None else lambda shape, dtype, value=value: ops.convert_to_tensor(value)
-            self.add_weight(shape, initializer, "float32", name=name, autocast=False)
+        for name, parameter in parameters_of(self.config).items():
+            value = checkpoint.tensors[name] if checkpoint.tensors else np.zeros(parameter.shape, np.float32)
+            self.add_weight(parameter.shape, holding(value), "float32", autocast=False, name=name)
         self.built = True
-        predicting = T5(self.config, settings.predicting_precision, wrap=engine.trace_once)
-        self.predictor = Predictor(engine, predicting, self.named_weights)
-        if trainable:
-            self.compile(OPTIMIZERS[settings.optimizer](Recipe.of(settings), self.config, engine.trace_once))
+        model = T5(self.config, self.settings.predicting_precision, trace_once=self.engine.trace_once)
+        self.predictor = Predictor(self.engine, model, self.named_weights)
+        self._trainer: Trainer | None = None
+
+    @classmethod
+    def on_devices(
+        cls,
+        checkpoint: Checkpoint,
+        engine: Engine,
+        settings: Building | Predicting,
+        optimizer_state: Tensors | None = None,
+    ) -> "T5Model":
+        """A model that cannot fit is refused before anything is allocated."""
+        training = isinstance(settings, Building)
+        if settings.precision == "float8" and not training:
+            raise UserError("--precision float8 is for training. Predict in bfloat16 or float32.")
+        if engine.on_gpu:
+            gc.collect()  # an earlier model's variables are freed only with its compiled functions
+        bfloat16 = training and engine.has_bfloat16 if settings.precision == "auto" else settings.precision != "float32"
+        all_settings = Building.parse(Building.given_in(settings))
+        dtype = "bfloat16" if bfloat16 else "float32"
+        needs = MemoryNeeds(engine, checkpoint.config, all_settings, dtype, engine.free_bytes())
+        if training:
+            needs.check_for_training(checkpoint.input.max_source_length)
+            engine.reserve_memory()
+        else:
+            needs.check_for_prediction()
+        with engine.reporting_memory():
+            with engine.scope():
+                model = cls(checkpoint, needs)
+                if not training:
+                    return model
+                optimizer = OPTIMIZERS[all_settings.optimizer](Recipe.of(all_settings), model.config, engine.trace_once)
+                model.compile(optimizer)
+                for name in ("iterations", "learning_rate") if optimizer_state else ():
+                    optimizer.state[name].assign((optimizer_state or {})[name])
+            sizes = {name: parameter.size for name, parameter in optimizer.parameters.items()}
+            optimizer.allocate(engine.state_scopes(sizes, all_settings), optimizer_state)
+        return model
 
     @property
-    def named_weights(self) -> dict[str, Any]:
+    def named_weights(self) -> Variables:
         return {variable.name: variable for variable in self.weights}
+
+    def take_weights(self, checkpoint: Checkpoint) -> None:
+        """Those of another model of this architecture. It needs no room for a second model, and no compiling."""
+        with self.engine.reporting_memory(), self.engine.scope():
+            for name, variable in self.named_weights.items():
+                variable.assign(checkpoint.tensors[name])
 
     def compile(self, optimizer: Any = None, **others: Any) -> None:
         if not isinstance(optimizer, Optimizer) or others:
@@ -66,63 +110,107 @@ class T5Model(keras.Model):
         super().compile(optimizer=optimizer, jit_compile=False)  # our step makes its own XLA programs
 
     def make_trainer(self) -> Trainer:
-        if "_trainer" not in vars(self):
+        if self._trainer is None:
             if getattr(self, "optimizer", None) is None:
                 raise UserError("load_model gives a model for prediction. To train it, open it with build_model.")
-            remat, float8 = self.engine.pullback if self.settings.remat else None, self.settings.precision == "float8"
-            wrap = partial(self.engine.trace_once, layer=True)
-            model = T5(self.config, self.compute_dtype, self.settings.dropout, float8, wrap, remat)
-            self._trainer = Trainer(self.engine, model, self.named_weights, self.optimizer, Memory.of(self.settings))
+            engine, settings = self.engine, self.settings
+            remat = engine.pullback if settings.remat else None
+            float8 = settings.precision == "float8"
+            model = T5(self.config, self.compute_dtype, settings.dropout, float8, engine.trace_layer_once, remat)
+            with engine.reporting_memory():
+                self._trainer = Trainer(Objective(model), self.named_weights, self.optimizer, self._needs)
         return self._trainer
 
-    def fit(self, x: Any, **options: Any) -> keras.callbacks.History:
-        """Train on a tf.data.Dataset, a DataGenerator, or any iterable of (source_ids, target_ids).
+    def _adopt_settings_of(self, generator: DataGenerator) -> None:
+        """So that generation prepares texts as training did."""
+        if self.tokenizer and generator.tokenizer.fingerprint != self.tokenizer.fingerprint:
+            raise UserError("The generator's tokenizer is not the model's. Give it `model.tokenizer`.")
+        self.tokenizer = generator.tokenizer
+        self.input_settings = Input(prefix=generator.prefix, max_source_length=generator.max_source_length)
+        self.decoding = self.decoding.changed({"max_length": generator.max_target_length})
 
-        Takes Keras's epochs, initial_epoch, steps_per_epoch, batch_size, validation_data, validation_steps,
-        callbacks and verbose.
-        """
+    @naming_keywords()
+    def fit(
+        self,
+        x: Any,
+        y: Any = None,
+        *,
+        batch_size: int | None = None,
+        epochs: int = 1,
+        initial_epoch: int = 0,
+        steps_per_epoch: int | None = None,
+        validation_data: Any = None,
+        validation_split: float = 0.0,
+        validation_steps: int | None = None,
+        callbacks: Iterable[keras.callbacks.Callback] | None = None,
+        verbose: int | str = "auto",
+        **others: Any,
+    ) -> keras.callbacks.History:
+        """Train on a tf.data.Dataset, a DataGenerator, any iterable of (source_ids, target_ids), or arrays of ids."""
+        if others:
+            raise UserError(
+                f"fit does not take {min(others)}. A DataGenerator shuffles; `help(model.fit)` has the rest."
+            )
         if frozen := [variable.name for variable in self.weights if not variable.trainable]:
             raise UserError(f"Freezing weights is not supported, and {frozen[0]} is frozen.")
-        self.history = fit(self, x, **options)
-        return self.history
+        fit = Fit(self, self.make_trainer(), self.predictor, callbacks or [])
+        data, size = x if y is None else zipped(x, y), batch_size or 32
+        if generator := generator_of(data):
+            self._adopt_settings_of(generator)
+        if validation_split and validation_data is None:
+            data, validation_data = split_off(data, validation_split)
+        validation = None if validation_data is None else UserData(validation_data, size, self.config)
+        epoch_numbers = range(initial_epoch, epochs)
+        return fit(
+            UserData(data, size, self.config), epoch_numbers, steps_per_epoch, validation, validation_steps, verbose
+        )
 
+    @naming_keywords()
     def evaluate(
         self, x: Any, batch_size: int = 32, steps: int | None = None, return_dict: bool = False, verbose: Any = 0
     ) -> Any:
         """The mean loss over all target tokens; with `return_dict`, the token accuracy too."""
-        figures = evaluate(self, x, batch_size, steps)
+        figures = evaluate(self.predictor, UserData(x, batch_size, self.config), steps)
         return figures if return_dict else figures["loss"]
 
-    def call(self, inputs: Sequence[Any]) -> Any:
+    def call(self, inputs: Sequence[Tensor]) -> Tensor:
         """`logits` on backend tensors, neither compiled nor spread over devices."""
-        batch = dict(zip(("source", "target"), inputs, strict=True))
         weights = {name: ops.convert_to_tensor(variable) for name, variable in self.named_weights.items()}
-        return padded_logits(T5(self.config, self.compute_dtype), weights, batch)
+        return padded_logits(T5(self.config, self.compute_dtype), weights, PaddedPairs(*inputs))
 
+    @naming_keywords()
     def logits(self, source_ids: Any, decoder_ids: Any) -> np.ndarray:
-        """Float32 [batch, length, vocabulary] for ids padded with 0. `decoder_ids` are fed as given, with no shift."""
+        """Float32 [batch, length, vocabulary] for padded ids. `decoder_ids` are fed as given, with no shift."""
         return self.predictor.logits(source_ids, decoder_ids)
 
-    def generate(
-        self, texts: str | Sequence[str], batch_size: int | None = None, seed: int = 0, **settings: Any
-    ) -> Any:
+    def predict(self, x: Any, batch_size: int | None = None, verbose: Any = 0) -> np.ndarray:
+        """`logits` of (source_ids, decoder_ids), a batch at a time."""
+        if not isinstance(x, tuple | list) or len(x) != 2 or any(isinstance(side, str) for side in x):
+            raise UserError("predict takes (source_ids, decoder_ids), and gives logits. For texts, use `generate`.")
+        (sources, targets), size = x, batch_size or 32
+        starts = range(0, max(1, len(sources), len(targets)), size)
+        return np.concatenate([self.logits(sources[at : at + size], targets[at : at + size]) for at in starts])
+
+    @naming_keywords()
+    def generate(self, texts: Any, batch_size: int | None = None, seed: int = 0, **settings: Any) -> Any:
         """A string for each text, or a list of strings if `outputs` is over 1.
 
         `settings` are the decoding flags, `prefix` and `max_source_length`; those saved with the model fill the rest.
         """
-        if isinstance(texts, str):
-            return self.generate([texts], batch_size, seed, **settings)[0]
-        texts = list(texts)
-        if not all(isinstance(text, str) for text in texts):
-            raise UserError("generate takes a string, or a list of strings.")
         given = {name: settings.pop(name) for name in Input.model_fields if name in settings}
-        input_settings, decoding = (
-            Input.parse(self.input_settings.model_dump() | given),
-            self.decoding.changed(settings),
-        )
-        tokenizer = self._without_weights().need_tokenizer()
-        outputs, _ = self.predictor.generate(texts, tokenizer, input_settings, decoding, batch_size, seed)
-        return outputs if decoding.outputs > 1 else [own[0] for own in outputs]
+        input_settings = Input.parse(self.input_settings.model_dump() | given)
+        decoding, tokenizer = self.decoding.changed(settings), self._without_weights().need_tokenizer()
+        generated = self.predictor.generate(as_texts(texts), tokenizer, input_settings, decoding, batch_size, seed)
+        outputs = generated.outputs if decoding.outputs > 1 else [best for best, *_ in generated.outputs]
+        return outputs[0] if isinstance(texts, str) else outputs
+
+    def summary(self, print_fn: Callable[[str], object] = print, **layout: Any) -> None:
+        """The architecture, and the parameters of each part. The model has no Keras layers to list."""
+        counts: Counter[str] = Counter()
+        for name, parameter in parameters_of(self.config).items():
+            counts[name.partition(".")[0]] += parameter.size
+        rows = [f"{part:12}{count:>16,}" for part, count in [*counts.items(), ("total", counts.total())]]
+        print_fn("\n".join([f"T5: {self.config.describe()}", *rows]))
 
     def _without_weights(self) -> Checkpoint:
         return Checkpoint(self.config, {}, self.tokenizer, self.input_settings, self.decoding)
@@ -132,14 +220,14 @@ class T5Model(keras.Model):
 
     def save(self, filepath: str | Path, overwrite: bool = True, **options: Any) -> None:
         """Write a model folder, which `load_model` and --model take; or a Keras file, if the name ends in .keras."""
-        path = Path(filepath)
-        if path.suffix == ".keras":
-            return super().save(filepath, overwrite=overwrite, **options)
+        given = Path(filepath).expanduser()
+        path = given.resolve()  # a link stays, and leads to the new model
+        if given.suffix == ".keras":
+            return super().save(given, overwrite=overwrite, **options)
         names = {entry.name for entry in path.iterdir()} if path.is_dir() else set()
         only_a_model = names <= {native.MANIFEST, native.WEIGHTS, SentencePiece.file_name, WordPiece.file_name}
-        with (replacing_folder if overwrite and native.MANIFEST in names and only_a_model else new_folder)(
-            path
-        ) as folder:
+        writing = replacing_folder if overwrite and native.MANIFEST in names and only_a_model else new_folder
+        with writing(path) as folder:
             native.write(self.checkpoint(), folder)
 
     def get_config(self) -> dict[str, Any]:
@@ -164,6 +252,6 @@ class T5Model(keras.Model):
             tokenizer = (WordPiece if name == WordPiece.file_name else SentencePiece)(base64.b64decode(data))
         saved = Input.parse(config["input"]), Decoding.parse(config["decoding"])
         checkpoint = Checkpoint(ModelConfig.model_validate(config["config"]), {}, tokenizer, *saved)
-        return place(
+        return cls.on_devices(
             checkpoint, start_engine(Devices()), Building.parse(config["recipe"]) if config["recipe"] else Predicting()
         )

@@ -6,13 +6,16 @@ import sys
 import time
 from functools import partial
 from itertools import cycle, islice
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from t5_finetune.engines import start_engine
+from t5_finetune.engines.base import OutOfMemory
+from t5_finetune.feed.planner import Workload
 from t5_finetune.feed.updates import Update
 from t5_finetune.settings.training import Building
-from t5_finetune.training.result import OutOfMemory
+from t5_finetune.training.builder import place
 from t5_finetune.weights.load import load_checkpoint
 from t5_finetune.workers import WorkerDied, parallel_map
 
@@ -32,31 +35,20 @@ def process_peak_bytes() -> int:
 
 
 def _measure(name: str, settings: Building, lengths: np.ndarray, batch_size: int, steps: int) -> Measurement:
-    from t5_finetune.engines import start_engine
-    from t5_finetune.training.builder import place
-
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
     engine = start_engine(settings)
-    try:
-        return _timed(place(load_checkpoint(name, settings), engine, settings), lengths, batch_size, steps)
-    except Exception as error:
-        if engine.is_out_of_memory(error):
-            raise OutOfMemory(str(error)) from None
-        raise
-
-
-def _timed(model: Any, lengths: np.ndarray, batch_size: int, steps: int) -> Measurement:
-    engine = model.engine
+    model = place(load_checkpoint(name, settings), engine, settings)
     trainer, random = model.make_trainer(), np.random.default_rng(0)
     rows = cycle(random.permutation(lengths))
-    # What the tokens are makes no difference to the time.
-    draw: Any = partial(random.integers, 1, model.config.vocab_size)
-    updates = [Update([(draw(a), draw(b)) for a, b in islice(rows, batch_size)]) for _ in range(steps + 2)]
-    results = trainer.run(updates, trainer.plan(lengths, batch_size, 1), 0, len(updates))
-    for result in islice(results, 2):  # compile, and settle
-        np.asarray(result.pending)
+
+    def any_ids(length: int) -> np.ndarray:  # what the tokens are makes no difference to the time
+        return random.integers(1, model.config.vocab_size, length)
+
+    updates = [Update([(any_ids(a), any_ids(b)) for a, b in islice(rows, batch_size)]) for _ in range(steps + 2)]
+    trainer.plan(Workload(lengths, batch_size, 1))
+    results = trainer.run(updates, 0, len(updates), pause_after=lambda step, update: step == 2)
+    list(islice(results, 2))  # compile, and settle
     start, timed = time.perf_counter(), list(results)
-    np.asarray(timed[-1].pending)
     seconds = time.perf_counter() - start
     return Measurement(
         len(engine.devices),

@@ -1,30 +1,28 @@
 """The arithmetic of an update: mean, clipping, the optimizers and their schedules."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from functools import cache, partial
-from typing import Any
+from typing import NamedTuple
 
 import keras
+import numpy as np
 from keras import ops
 
+from t5_finetune.engines.base import Tensors, Variables
 from t5_finetune.errors import UserError
+from t5_finetune.model.batch import Tensor, Totals
 from t5_finetune.model.config import ModelConfig
-from t5_finetune.model.parameters import parameters_of
+from t5_finetune.model.parameters import Parameter, Role, parameters_of
 from t5_finetune.settings.training import Recipe
 
-Tensor = Any
-Tensors = dict[str, Tensor]
+Shapes = dict[str, tuple[int, ...]]
 _UNDECAYED = ("norm", "position_bias")
 
 
-def role(name: str) -> str:
-    return name.rpartition(".")[2]
-
-
 def schedule_factor(recipe: Recipe, step: int, total: int | None) -> float:
-    """The share of the peak rate for update number `step`, counted from 1, of `total`."""
+    """The fraction of the peak rate for update number `step`, counted from 1, of `total`."""
     warmup = recipe.warmup_steps
     if step <= warmup:
         return step / warmup
@@ -38,26 +36,44 @@ def schedule_factor(recipe: Recipe, step: int, total: int | None) -> float:
     return 1 - done if recipe.schedule == "linear" else (1 + math.cos(math.pi * done)) / 2
 
 
+def holding(value: np.ndarray) -> Callable:
+    """A Keras initializer. The value is copied to the device, so no kernel runs there."""
+    return lambda shape, dtype: ops.convert_to_tensor(value)
+
+
+class _Scalars(NamedTuple):
+    """What the updates of all weights have in common."""
+
+    gradient_scale: Tensor  # takes the mean over tokens, and clips
+    step_terms: list[Tensor]
+    rate: Tensor
+    finite: Tensor
+
+
 class Optimizer(keras.optimizers.Optimizer):
     """A Keras optimizer to callbacks, and a pure function of named tensors to the engines."""
 
-    def __init__(self, recipe: Recipe, config: ModelConfig, wrap: Callable = lambda function: function) -> None:
-        """`wrap` makes weights of one role share a trace."""
+    def __init__(self, recipe: Recipe, config: ModelConfig, trace_once: Callable = lambda function: function) -> None:
+        """`trace_once` lets weights of one role share a trace."""
         super().__init__(learning_rate=recipe.learning_rate, name=recipe.optimizer.replace("-", "_"))
-        self.recipe, self.architecture, self._wrap = recipe, config, wrap
-        self._slots: list[Any] = []
+        self.recipe, self.architecture, self._trace_once = recipe, config, trace_once
+        self._slots: list[keras.Variable] = []
 
-    def allocate(self, scope: Callable[[str], AbstractContextManager]) -> None:
-        """Make each weight's state inside scope(its name)."""
-        for name, (whole, _, _) in parameters_of(self.architecture).items():
+    @property
+    def parameters(self) -> Mapping[str, Parameter]:
+        return {name: parameter for name, parameter in parameters_of(self.architecture).items() if parameter.trainable}
+
+    def allocate(self, scope: Callable[[str], AbstractContextManager], saved: dict[str, np.ndarray] | None) -> None:
+        """Make each weight's state inside scope(its name): zeros, or the values that are taken out of `saved`."""
+        for name, parameter in self.parameters.items():
             with scope(name):
-                self._slots += [
-                    self.add_variable(s, name=f"{name}.{slot}") for slot, s in self.slots(name, whole).items()
-                ]
+                for slot, shape in self.slot_shapes(parameter, self.architecture).items():
+                    value = saved.pop(f"{name}.{slot}") if saved else np.zeros(shape, np.float32)
+                    self._slots.append(self.add_variable(shape, holding(value), name=f"{name}.{slot}"))
         self.built = True
 
     @property
-    def state(self) -> Tensors:
+    def state(self) -> Variables:
         slots = {variable.name: variable for variable in self._slots}
         return {"iterations": self.iterations, "learning_rate": self.learning_rate, **slots}
 
@@ -68,125 +84,136 @@ class Optimizer(keras.optimizers.Optimizer):
     def squared_norm(gradients: Tensors) -> Tensor:
         return ops.sum(ops.stack([ops.sum(gradient * gradient) for gradient in gradients.values()]))
 
-    def slots(self, name: str, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
+    @staticmethod
+    def slot_shapes(parameter: Parameter, config: ModelConfig) -> Shapes:
+        """The state that is kept for one weight."""
         raise NotImplementedError
 
-    def shares(self, step: Tensor) -> list[Tensor]:
-        """What `direction` needs to know of the update's number."""
+    def step_terms(self, step: Tensor) -> list[Tensor]:
+        """What `direction` needs to know of the update's number, such as Adam's bias corrections."""
         raise NotImplementedError
 
     def direction(
-        self, name: str, weight: Tensor, gradient: Tensor, slots: Tensors, shares: list[Tensor]
+        self, weight: Tensor, gradient: Tensor, slots: Tensors, step_terms: list[Tensor]
     ) -> tuple[Tensor, Tensors]:
         """What to subtract from the weight at a rate of 1, and the new slots."""
         raise NotImplementedError
 
-    def _updated(
-        self, name: str, weight: Tensor, gradient: Tensor, slots: Tensors, *shared: Tensor
+    def _update_weight(
+        self, role: Role, weight: Tensor, gradient: Tensor, slots: Tensors, scalars: _Scalars
     ) -> tuple[Tensor, Tensors]:
-        scale, shares, rate, finite = shared
-        direction, new = self.direction(name, weight, gradient * scale, slots, shares)
-        if self.recipe.weight_decay and role(name) not in _UNDECAYED:
+        direction, new_slots = self.direction(weight, gradient * scalars.gradient_scale, slots, scalars.step_terms)
+        if self.recipe.weight_decay and role not in _UNDECAYED:
             direction = direction + self.recipe.weight_decay * weight
-        kept = {slot: ops.where(finite, new[slot], old) for slot, old in slots.items()}
-        return ops.where(finite, weight - rate * direction, weight), kept
+        new_slots = {slot: ops.where(scalars.finite, new_slots[slot], old) for slot, old in slots.items()}
+        return ops.where(scalars.finite, weight - scalars.rate * direction, weight), new_slots
 
     def update(
-        self, weights: Tensors, state: Tensors, gradients: Tensors, totals: Tensor, squared_norm: Tensor, factor: Tensor
+        self, weights: Tensors, state: Tensors, gradients: Tensors, totals: Totals, squared_norm: Tensor, factor: Tensor
     ) -> tuple[Tensors, Tensors, Tensor]:
         """Apply gradients that are summed over all of an update's tokens, unless any of them is not finite.
 
-        The weights may be some of the model's; `squared_norm` is that of all its gradients.
-        The metrics are [summed loss, tokens, correct, gradient norm, learning rate].
+        The weights may be some of the model's; `squared_norm` is that of all its gradients. The metrics are one
+        vector, which reaches the host in one copy: see `Metrics.of`.
         """
-        tokens = ops.maximum(totals[1], 1.0)
+        tokens = ops.maximum(totals.tokens, 1.0)
         norm = ops.sqrt(squared_norm) / tokens
         scale = 1 / tokens
         if self.recipe.clip_norm:
             scale = scale * ops.minimum(1.0, self.recipe.clip_norm / (norm + 1e-6))
-        finite = ops.logical_and(ops.isfinite(norm + totals[0]), totals[1] > 0)
-        rate = state["learning_rate"] * factor
-        shares = self.shares(ops.cast(state["iterations"], "float32") + 1)
-        new_weights = {}
+        finite = ops.logical_and(ops.isfinite(norm + totals.loss), totals.tokens > 0)
+        step_terms = self.step_terms(ops.cast(state["iterations"], "float32") + 1)
+        scalars = _Scalars(scale, step_terms, state["learning_rate"] * factor, finite)
+        new_weights, parameters = {}, self.parameters
         new_state = state | {"iterations": state["iterations"] + ops.cast(finite, state["iterations"].dtype)}
-        updated = cache(lambda role: self._wrap(partial(self._updated, role)))
+        updater = cache(lambda role: self._trace_once(partial(self._update_weight, role)))
         for name, weight in weights.items():
-            slots = {slot: state[f"{name}.{slot}"] for slot in self.slots(name, tuple(weight.shape))}
-            new_weights[name], slots = updated(role(name))(weight, gradients[name], slots, scale, shares, rate, finite)
+            slots = {slot: state[f"{name}.{slot}"] for slot in self.slot_shapes(parameters[name], self.architecture)}
+            new_weights[name], slots = updater(parameters[name].role)(weight, gradients[name], slots, scalars)
             new_state |= {f"{name}.{slot}": value for slot, value in slots.items()}
-        return new_weights, new_state, ops.concatenate([totals, ops.stack([norm, rate])])
+        return new_weights, new_state, ops.stack([*totals, norm, scalars.rate])
 
 
 class AdamW(Optimizer):
     """With PyTorch's constants and its place for epsilon, so that a Transformers recipe carries over."""
 
-    def slots(self, name: str, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
-        return {"mean": shape, "square": shape}
+    @staticmethod
+    def slot_shapes(parameter: Parameter, config: ModelConfig) -> Shapes:
+        return {"mean": parameter.shape, "square": parameter.shape}
 
-    def shares(self, step: Tensor) -> list[Tensor]:
+    def step_terms(self, step: Tensor) -> list[Tensor]:
         # expm1 keeps the digits that 1 - 0.999**step loses in float32.
         return [-ops.expm1(step * math.log(beta)) for beta in (0.9, 0.999)]
 
-    def squared(self, name: str, gradient: Tensor) -> Tensor:
+    def mean_squares(self, gradient: Tensor, blocks: tuple[int, ...]) -> Tensor:
+        """In the second moment's shape, `blocks`."""
         return gradient * gradient
 
-    def spread(self, square: Tensor, shape: tuple[int, ...]) -> Tensor:
+    def over_elements(self, square: Tensor, shape: tuple[int, ...]) -> Tensor:
         """The second moment in a shape that broadcasts to the weight's."""
         return square
 
     def direction(
-        self, name: str, weight: Tensor, gradient: Tensor, slots: Tensors, shares: list[Tensor]
+        self, weight: Tensor, gradient: Tensor, slots: Tensors, step_terms: list[Tensor]
     ) -> tuple[Tensor, Tensors]:
         mean = 0.9 * slots["mean"] + 0.1 * gradient
-        square = 0.999 * slots["square"] + 0.001 * self.squared(name, gradient)
-        mean_share, square_share = shares
-        direction = mean * (1 / mean_share) / self.spread(ops.sqrt(square * (1 / square_share)) + 1e-8, weight.shape)
-        return direction, {"mean": mean, "square": square}
+        square = 0.999 * slots["square"] + 0.001 * self.mean_squares(gradient, tuple(slots["square"].shape))
+        mean_correction, square_correction = step_terms
+        root = ops.sqrt(square * (1 / square_correction)) + 1e-8
+        return mean * (1 / mean_correction) / self.over_elements(root, weight.shape), {"mean": mean, "square": square}
 
 
 class AdamMini(AdamW):
     """Adam with one second moment for each block of a weight, chosen by the weight's role."""
 
-    def slots(self, name: str, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
-        blocks = {"embedding": (shape[0], 1), "output": (shape[0], 1), "norm": (1,), "position_bias": shape}
-        blocks |= dict.fromkeys(("query", "key"), (1, self.architecture.heads))
-        return {"mean": shape, "square": blocks.get(role(name), (1, shape[-1]))}
+    @staticmethod
+    def slot_shapes(parameter: Parameter, config: ModelConfig) -> Shapes:
+        shape = parameter.shape
+        blocks = {
+            "embedding": (shape[0], 1),  # one for each token
+            "output": (shape[0], 1),
+            "query": (1, config.heads),  # for each head
+            "key": (1, config.heads),
+            "norm": (1,),
+            "position_bias": shape,
+        }
+        return {"mean": shape, "square": blocks.get(parameter.role, (1, shape[-1]))}  # else for each output neuron
 
-    def squared(self, name: str, gradient: Tensor) -> Tensor:
-        blocks = self.slots(name, tuple(gradient.shape))["square"]
-        squares = (
-            ops.mean(gradient * gradient, axis=[a for a, size in enumerate(blocks) if size == 1], keepdims=True)
-            if 1 in blocks
-            else gradient * gradient
-        )
+    def mean_squares(self, gradient: Tensor, blocks: tuple[int, ...]) -> Tensor:
+        squares = gradient * gradient
+        if whole_axes := [axis for axis, size in enumerate(blocks) if size == 1]:
+            squares = ops.mean(squares, axis=whole_axes, keepdims=True)
         return ops.mean(ops.reshape(squares, (*blocks, -1)), axis=-1)
 
-    def spread(self, square: Tensor, shape: tuple[int, ...]) -> Tensor:
-        return (
-            square if square.shape[-1] in (1, shape[-1]) else ops.repeat(square, shape[-1] // square.shape[-1], axis=-1)
-        )
+    def over_elements(self, square: Tensor, shape: tuple[int, ...]) -> Tensor:
+        if square.shape[-1] in (1, shape[-1]):
+            return square
+        return ops.repeat(square, shape[-1] // square.shape[-1], axis=-1)
 
 
 class Adafactor(Optimizer):
     """As T5 has it: no momentum, decay 1 - step**-0.8, updates clipped at RMS 1 and scaled by the weight's RMS."""
 
-    def slots(self, name: str, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
+    @staticmethod
+    def slot_shapes(parameter: Parameter, config: ModelConfig) -> Shapes:
+        shape = parameter.shape
         return {"rows": (shape[0], 1), "columns": (1, shape[1])} if len(shape) == 2 else {"square": shape}
 
-    def shares(self, step: Tensor) -> list[Tensor]:
+    def step_terms(self, step: Tensor) -> list[Tensor]:
         return [ops.power(step, -0.8)]
 
     def direction(
-        self, name: str, weight: Tensor, gradient: Tensor, slots: Tensors, shares: list[Tensor]
+        self, weight: Tensor, gradient: Tensor, slots: Tensors, step_terms: list[Tensor]
     ) -> tuple[Tensor, Tensors]:
-        (share,), squares = shares, gradient * gradient + 1e-30
+        (mixing_rate,) = step_terms
+        squares = gradient * gradient + 1e-30
         means = {"square": squares}
         if "rows" in slots:
             means = {
                 "rows": ops.mean(squares, axis=1, keepdims=True),
                 "columns": ops.mean(squares, axis=0, keepdims=True),
             }
-        new = {slot: (1 - share) * old + share * means[slot] for slot, old in slots.items()}
+        new = {slot: (1 - mixing_rate) * old + mixing_rate * means[slot] for slot, old in slots.items()}
         if "rows" in slots:
             direction = gradient * ops.rsqrt(new["rows"] / ops.mean(new["rows"])) * ops.rsqrt(new["columns"])
         else:
@@ -198,4 +225,4 @@ def _rms(values: Tensor) -> Tensor:
     return ops.sqrt(ops.mean(values * values))
 
 
-OPTIMIZERS = {"adamw": AdamW, "adam-mini": AdamMini, "adafactor": Adafactor}
+OPTIMIZERS: dict[str, type[Optimizer]] = {"adamw": AdamW, "adam-mini": AdamMini, "adafactor": Adafactor}

@@ -1,56 +1,46 @@
 """What the trainer hands back. Imports no Keras."""
 
 import math
-import time
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from t5_finetune.errors import UserError
 from t5_finetune.feed.updates import Update
+from t5_finetune.model.batch import Tensor, Totals
 
 
 class Metrics(NamedTuple):
-    summed_loss: float
-    target_tokens: float
-    correct: float
+    totals: Totals
     gradient_norm: float
     learning_rate: float
 
+    @classmethod
+    def of(cls, vector: Tensor) -> "Metrics":
+        """Waits for the device."""
+        *totals, gradient_norm, learning_rate = np.asarray(vector).tolist()
+        return cls(Totals(*totals), gradient_norm, learning_rate)
+
     @property
     def finite(self) -> bool:
-        return math.isfinite(self.summed_loss + self.gradient_norm)
+        return math.isfinite(self.totals.loss + self.gradient_norm)
 
 
-@dataclass
-class Result:
-    """An update that the device may still be working on."""
+class Result(NamedTuple):
+    """A finished update."""
 
     step: int
     update: Update
-    tokens: list[int]  # real ones, on each replica
+    metrics: Metrics
+    tokens: list[int]  # real ones, on each of this machine's replicas
+    seconds: float  # that the host spent on it, waiting included
     other_seconds: dict[str, float]  # waiting for input, and the transfers between devices as timed alone
-    pending: Any
-    seconds: float  # that the host spent on it; reading `metrics` adds the wait for the device
+    paused: bool  # no later update has begun, so the model is as this one left it
 
     @property
     def all_tokens(self) -> int:
         return sum(len(source) + len(target) for source, target in self.update.examples)
 
-    @cached_property
-    def metrics(self) -> Metrics:
-        """Waits for the device. Read it one update late, and the device never waits for the host."""
-        start = time.perf_counter()
-        metrics = Metrics(*np.asarray(self.pending).tolist())
-        self.seconds += time.perf_counter() - start
-        return metrics
-
-
-class OutOfMemory(UserError):
-    pass
-
 
 class InputFailed(UserError):
-    """The data could not be read any further. The model is as the last update left it."""
+    """The data could not be read any further. The model is as the last result left it."""

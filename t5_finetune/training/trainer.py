@@ -1,170 +1,188 @@
-"""The training loop, under both `model.fit` and the commands."""
+"""The training loop, under both `model.fit` and a run."""
 
 import math
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
-from functools import partial
+from typing import NamedTuple
 
 import numpy as np
-import psutil
 
 from t5_finetune.console import say
-from t5_finetune.engines.base import Engine, Variables
+from t5_finetune.engines.base import Variables
 from t5_finetune.errors import UserError
-from t5_finetune.feed.layout import Batch, Shape, lay_out, lengths_of, without_start
-from t5_finetune.feed.planner import Planner
+from t5_finetune.feed.examples import lengths_of
+from t5_finetune.feed.layout import empty_batch
+from t5_finetune.feed.planner import Planner, Workload, round_up
 from t5_finetune.feed.updates import Update
 from t5_finetune.machine.hardware import float8_products
-from t5_finetune.model.loss import batch_totals
-from t5_finetune.model.t5 import T5
-from t5_finetune.settings.training import Memory
+from t5_finetune.model.batch import Batch, Tensor
+from t5_finetune.model.objective import Objective
+from t5_finetune.training.memory import MemoryNeeds, gigabytes
 from t5_finetune.training.optimizers import Optimizer, schedule_factor
-from t5_finetune.training.result import InputFailed, OutOfMemory, Result
+from t5_finetune.training.plan import plan_passes
+from t5_finetune.training.result import InputFailed, Metrics, Result
 from t5_finetune.workers import prefetch
 
 _PATIENCE = 10  # updates in a row that are not finite
+Passes = list[list[Batch]]  # for each pass of an update, a batch for each of this machine's replicas
+
+
+class _Started(NamedTuple):
+    """An update that the device may still be working on."""
+
+    step: int
+    update: Update
+    tokens: list[int]
+    metrics: Tensor
+    seconds: float
+    waited: float  # for its input
 
 
 class Trainer:
-    def __init__(self, engine: Engine, model: T5, weights: Variables, optimizer: Optimizer, memory: Memory) -> None:
-        self._engine, self._model, self._optimizer, self._memory = engine, model, optimizer, memory
-        self.stepper = engine.stepper(partial(batch_totals, model, gradients=True), optimizer, weights, memory)
+    """`plan` first, then `run`."""
+
+    planner: Planner
+
+    def __init__(self, objective: Objective, weights: Variables, optimizer: Optimizer, needs: MemoryNeeds) -> None:
+        self._model, self._optimizer, self._needs = objective.model, optimizer, needs
+        self._engine = engine = needs.engine
+        self.stepper = engine.stepper(objective, optimizer, weights, needs.settings)
         self._workers, self._worker = (engine.cluster.size, engine.cluster.index) if engine.cluster else (1, 0)
-        self._transfer: float | None = None
-        self._described = False
+        self._transfer_seconds: float | None = None
         self._bad_steps: list[int] = []
 
-    def _empty(self, shape: Shape) -> list[Batch]:
-        return [lay_out([], [], shape, self._model.config)] * len(self._engine.devices)
+    def plan(self, workload: Workload) -> None:
+        """Choose the shapes, with as much accumulation as they need to fit. Raises OutOfMemory if nothing does."""
+        engine = self._engine
+        self._workload, self.planner = workload, plan_passes(workload, self._needs, self.stepper)
+        if self.planner.accumulate > 1:
+            say(f"Each update is accumulated over {self.planner.accumulate} passes.")
+        if self._model.float8:
+            batch = empty_batch(self.planner.shapes[-1], self._model.config)
+            if not (engine.on_gpu and float8_products(self.stepper.compiled_text(batch))):
+                lacking = "The compiled program" if engine.on_gpu else "This hardware"
+                say(f"{lacking} has no float8 kernel: values are rounded, then multiplied as usual, which is slower.")
 
-    def _fits(self, shape: Shape) -> bool:
-        if not self._engine.on_gpu:
-            # The kernel kills a process that takes too much, so on the CPU this is reckoned instead of tried.
-            config = self._model.config
-            layers = 2 if self._memory.remat else config.encoder_layers + config.decoder_layers
-            source, target = shape.source_length, shape.target_length
-            scores = config.heads * (shape.packed_rows * source**2 + shape.rows * target * (2 * source + target))
-            dense = (shape.source_tokens + shape.target_tokens) * (4 * config.ffn_dim + 8 * config.hidden_dim)
-            # Four bytes a value, and as much again for saving and validating, which do not reuse a pass's memory.
-            needed = 8 * layers * (2 * scores + dense) * len(self._engine.devices)
-            return self._memory.accumulate is not None or shape.rows == 1 or needed < psutil.virtual_memory().available
-        try:
-            np.asarray(self.stepper.accumulate(self._empty(shape), True))
-            if not self._engine.cluster:  # whose workers may each need another number of tries
-                np.asarray(self.stepper.apply(0.0))  # with no tokens it changes nothing
-        except Exception as error:
-            if self._engine.is_out_of_memory(error):
-                return False
-            raise
-        return True
+    def describe_memory(self) -> str | None:
+        """None on the CPU."""
+        if (peak := self._engine.peak_bytes()) is None:
+            return None
+        return (
+            f"GPU memory: {gigabytes(peak)} at the peak, of which {gigabytes(max(self._needs.held_bytes()))} is held "
+            f"between updates. The fullest card had {gigabytes(min(self._needs.capacities))} free."
+        )
 
-    def plan(self, lengths: np.ndarray, batch_size: int, steps: int | None, longest: Sequence[int] = (1, 1)) -> Planner:
-        """Choose the shapes, with as much accumulation as the largest of them needs to fit."""
-        replicas, accumulate = len(self._engine.devices) * self._workers, self._memory.accumulate or 1
-        # Each further shape takes padding off every update, and takes a compilation, which a short run cannot repay.
-        repaid_after = 10_000 if self._engine.on_gpu else 150
-        shapes = 4 if steps is None else min(4, 1 + int(math.log(max(1, 3 * steps / repaid_after), 3)))
-        while True:
-            planner = Planner(lengths, batch_size, replicas, accumulate, shapes, longest)
-            if self._fits(planner.shapes[-1]):
-                break
-            if self._memory.accumulate or planner.shapes[-1].rows == 1:
-                first = "Raise or leave out --accumulate" if self._memory.accumulate else "One example is too much"
-                raise OutOfMemory(
-                    f"The largest batch does not fit in the device's memory. {first}; or try --remat, "
-                    "--optimizer adafactor, a lower --max-source-length, or `t5-finetune vocab prune`."
-                )
-            accumulate *= 2
-        if cluster := self._engine.cluster:  # all must deal examples in the same way
-            accumulate = max(map(int, cluster.gather(b"%d" % accumulate)))
-            planner = Planner(lengths, batch_size, replicas, accumulate, shapes, longest)
-        if accumulate > 1:
-            say(f"Each update is accumulated over {accumulate} passes.")
-        if self._model.float8 and not (
-            self._engine.on_gpu and float8_products(self.stepper.compiled_text(self._empty(planner.shapes[-1])))
-        ):
-            lacking = "The compiled program" if self._engine.on_gpu else "This hardware"
-            say(f"{lacking} has no float8 kernel: values are rounded, then multiplied as usual, which is slower.")
-        return planner
+    def _lay_out(self, update: Update, step: int) -> Passes | None:
+        """None if an example is longer than the plan allows."""
+        planner, seed = self.planner, self._optimizer.recipe.seed
+        if not planner.holds(lengths_of(update.examples)):
+            return None
+        replicas = slice(self._worker, None, self._workers)
+        return planner.batches(update.examples, self._model.config, seed, step, replicas)
 
-    def _prepare(
-        self, updates: Iterable[Update], planner: Planner, first_step: int
-    ) -> Iterator[tuple[Update, list[list[Batch]]]]:
-        config, seed = self._model.config, self._optimizer.recipe.seed
+    def _prepare(self, updates: Iterable[Update], first_step: int) -> Iterator[tuple[Update, Passes | None]]:
         try:
             for step, update in enumerate(updates, first_step):
-                examples = without_start(update.examples, config)
-                passes = planner.passes(lengths_of(examples))
-                own = [(shape, shares[self._worker :: self._workers]) for shape, shares in passes]
-                yield (
-                    update,
-                    [[lay_out(examples, s, shape, config, seed, step) for s in shares] for shape, shares in own],
-                )
+                yield update, self._lay_out(update, step)
         except UserError as error:
             raise InputFailed(str(error)) from error
+
+    def _plan_again_for(self, update: Update, step: int) -> Passes:
+        """Only a user's own stream, whose sample did not show its longest examples, gets here."""
+        while (passes := self._lay_out(update, step)) is None:
+            longest = [round_up(length, 2) for length in lengths_of(update.examples).max(axis=0)]
+            self.plan(self._workload._replace(longest=np.maximum(longest, self._workload.longest).tolist()))
+        return passes
 
     def run(
         self,
         updates: Iterable[Update],
-        planner: Planner,
         done: int,
         total: int | None,
+        pause_after: Callable[[int, Update], bool] = lambda step, update: False,
         on_begin: Callable[[int], None] = lambda step: None,
     ) -> Generator[Result]:
-        """Make the updates that follow number `done`, of `total`. None is started until the last one was taken."""
-        with closing(prefetch(self._prepare(updates, planner, done + 1), 4)) as prepared:
-            waiting = time.perf_counter()
-            for step, (update, passes) in enumerate(prepared, done + 1):
-                waited = time.perf_counter() - waiting
-                on_begin(step)
-                for number, batches in enumerate(passes):
-                    self.stepper.accumulate(batches, number == 0)
-                pending = self.stepper.apply(schedule_factor(self._optimizer.recipe, step, total))
-                tokens = [
-                    sum(int(b[side]["mask"].sum()) for b in own for side in ("source", "target"))
-                    for own in zip(*passes, strict=True)
-                ]
-                if self._transfer is None:
-                    np.asarray(pending)
-                    moves = len(tokens) * self._workers > 1 or self._memory.offload
-                    self._transfer = self.stepper.transfer_seconds() if moves else 0.0
-                yield Result(
-                    step,
-                    update,
-                    tokens,
-                    {"input": waited, "transfer": self._transfer},
-                    pending,
-                    time.perf_counter() - waiting,
-                )
-                waiting = time.perf_counter()
+        """Make the updates that follow number `done`, of `total`, and yield each one's result.
 
-    def check(self, result: Result) -> None:
-        """Tell the user what a finished update shows. Call it for each result, in order."""
-        metrics, engine = result.metrics, self._engine
-        if not self._described:
-            self._described = True
-            shares = ", ".join(
-                f"{d} {n / sum(result.tokens):.0%}" for d, n in zip(engine.devices, result.tokens, strict=True)
+        A result comes after the next update has been queued, so that the device never waits for the host. Where
+        `pause_after` says so, it comes at once and is `paused`: only then may the caller use the model, or stop.
+        """
+        previous: _Started | None = None
+        with closing(prefetch(self._prepare(updates, done + 1), 4)) as prepared:
+            asked_at = time.perf_counter()
+            try:
+                for step, (update, passes) in enumerate(prepared, done + 1):
+                    waited = time.perf_counter() - asked_at
+                    on_begin(step)
+                    passes = passes or self._plan_again_for(update, step)
+                    metrics = self._start(passes, schedule_factor(self._optimizer.recipe, step, total))
+                    started = _Started(step, update, _tokens(passes), metrics, time.perf_counter() - asked_at, waited)
+                    if previous:
+                        yield self._finish(previous, paused=False)
+                    previous = None if step == done + 1 or pause_after(step, update) else started
+                    if previous is None:
+                        yield self._finish(started, paused=True)
+                    asked_at = time.perf_counter()
+            except InputFailed:
+                if previous:
+                    yield self._finish(previous, paused=False)
+                raise
+        if previous:
+            yield self._finish(previous, paused=True)
+
+    def _start(self, passes: Passes, rate_factor: float) -> Tensor:
+        for number, batches in enumerate(passes):
+            self.stepper.accumulate(batches, first=number == 0)
+        return self.stepper.apply(rate_factor)
+
+    def _finish(self, started: _Started, paused: bool) -> Result:
+        waiting_since = time.perf_counter()
+        metrics = Metrics.of(started.metrics)
+        seconds = started.seconds + time.perf_counter() - waiting_since
+        if self._transfer_seconds is None:  # the first update, after which there is always a pause
+            self._describe(metrics, started.tokens)
+            moves = len(started.tokens) * self._workers > 1 or self._needs.settings.offload
+            self._transfer_seconds = self.stepper.transfer_seconds() if moves else 0.0
+        self._check_finite(started.step, metrics)
+        other_seconds = {"input": started.waited, "transfer": self._transfer_seconds}
+        return Result(started.step, started.update, metrics, started.tokens, seconds, other_seconds, paused)
+
+    def _describe(self, metrics: Metrics, tokens: list[int]) -> None:
+        engine, model = self._engine, self._model
+        how = "mixed_bfloat16" if model.dtype == "bfloat16" else model.dtype
+        if model.float8:
+            how += " with float8"
+        if self._workers > 1:
+            how += f", as worker {self._worker} of {self._workers}"
+        parts = (
+            f"{device} {count / max(1, sum(tokens)):.0%}" for device, count in zip(engine.devices, tokens, strict=True)
+        )
+        say(f"Training with {engine.name} in {how}. Shares of the tokens: {', '.join(parts)}")
+        loss, guessing = metrics.totals.loss / metrics.totals.tokens, math.log(model.config.vocab_size)
+        if loss > 2 * guessing:
+            say(
+                f"The first loss is {loss:.1f}, far above the {guessing:.1f} of guessing. An untuned mT5 starts so; "
+                "a converted model that does has the wrong --function, --scale-output or tokenizer."
             )
-            precision = "mixed_bfloat16" if self._model.dtype == "bfloat16" else self._model.dtype
-            precision += " with float8" * self._model.float8
-            precision += f", as worker {self._worker} of {self._workers}" * (self._workers > 1)
-            say(f"Training with {engine.name} in {precision}. Shares of the tokens: {shares}")
-            loss, chance = metrics.summed_loss / metrics.target_tokens, math.log(self._model.config.vocab_size)
-            if loss > 2 * chance:
-                say(
-                    f"The first loss is {loss:.1f}, far above the {chance:.1f} of guessing. An untuned mT5 starts so; "
-                    "a converted model that does has the wrong --function, --scale-output or tokenizer."
-                )
+
+    def _check_finite(self, step: int, metrics: Metrics) -> None:
         if metrics.finite:
             self._bad_steps.clear()
             return
-        self._bad_steps.append(result.step)
-        what = "gradient" if math.isfinite(metrics.summed_loss) else "loss"
+        self._bad_steps.append(step)
+        what = "gradient" if math.isfinite(metrics.totals.loss) else "loss"
         if len(self._bad_steps) >= _PATIENCE:
             raise UserError(
-                f"The {what} was not finite in updates {self._bad_steps[0]} to {result.step}. None of them reached "
+                f"The {what} was not finite in updates {self._bad_steps[0]} to {step}. None of them reached "
                 "the weights. Try a lower --learning-rate, or --precision float32."
             )
-        say(f"Update {result.step} was skipped: its {what} is not finite.")
+        say(f"Update {step} was skipped: its {what} is not finite.")
+
+
+def _tokens(passes: Passes) -> list[int]:
+    """The real ones on each replica."""
+    return [
+        sum(int(batch.source.grid.lengths.sum() + batch.target.grid.lengths.sum()) for batch in batches)
+        for batches in zip(*passes, strict=True)
+    ]

@@ -1,0 +1,96 @@
+"""One layer of either stack, on flat [tokens, hidden] arrays.
+
+Products are in the compute dtype. The residual stream, norms and activations are float32.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from keras import ops
+
+from t5_finetune.model.batch import Tensor, Weights
+from t5_finetune.model.config import ModelConfig
+from t5_finetune.model.dropout import token_dropout
+from t5_finetune.model.projection import Projection
+
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "relu": ops.relu,
+    "silu": ops.silu,
+    "gelu_erf": lambda x: 0.5 * x * (1 + ops.erf(x * 0.5**0.5)),
+    "gelu_tanh": lambda x: 0.5 * x * (1 + ops.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x * x * x))),
+}
+# The sites of dropout within a layer. Those from 0 to 2 are the outputs of its sublayers.
+ACTIVATION_SITE, SELF_ATTENTION_SITE, CROSS_ATTENTION_SITE = 3, 4, 5
+
+
+class Sublayer(NamedTuple):
+    norm: Tensor
+    project_in: Projection
+    project_out: Projection
+
+
+class Layer(NamedTuple):
+    self_attention: Sublayer
+    feed_forward: Sublayer
+    cross_attention: Sublayer | None = None
+    project_source: Projection | None = None  # the encoder's output to cross-attention's keys and values
+    position_bias: Tensor | None = None  # the table, if each layer has one
+
+
+def layer_of(weights: Weights, stack: str, index: int, config: ModelConfig, dtype: str, float8: bool) -> Layer:
+    prefix = f"{stack}.{index}"
+
+    def projection(name: str, roles: Sequence[str], float8_norm: Tensor | None = None) -> Projection:
+        return Projection.of(weights, [f"{prefix}.{name}.{role}" for role in roles], dtype, float8_norm)
+
+    def sublayer(name: str, roles_in: Sequence[str], role_out: str) -> Sublayer:
+        norm = weights[f"{prefix}.{name}.norm"]
+        return Sublayer(norm, projection(name, roles_in, norm if float8 else None), projection(name, [role_out]))
+
+    layer = Layer(
+        self_attention=sublayer("self", ["query", "key", "value"], "out"),
+        feed_forward=sublayer("ffn", ["gate", "up"] if config.gated else ["up"], "down"),
+        position_bias=weights.get(f"{prefix}.self.position_bias"),
+    )
+    if stack == "encoder":
+        return layer
+    return layer._replace(
+        cross_attention=sublayer("cross", ["query"], "out"), project_source=projection("cross", ["key", "value"])
+    )
+
+
+def rms_norm(hidden: Tensor, scale: Tensor, config: ModelConfig) -> Tensor:
+    return hidden * ops.rsqrt(ops.mean(hidden * hidden, axis=-1, keepdims=True) + config.norm_epsilon) * scale
+
+
+def apply_layer(
+    layer: Layer,
+    hidden: Tensor,
+    attend_to_self: Callable[[Tensor], Tensor],
+    attend_to_source: Callable[[Tensor], Tensor],
+    config: ModelConfig,
+    dtype: str,
+    dropout_rate: float = 0.0,
+    dropout_seeds: Tensor | None = None,
+) -> Tensor:
+    """The two functions take flat projections to flat outputs, so callers decide where keys and values come from."""
+
+    def activate(projected: Tensor) -> Tensor:
+        activation = _ACTIVATIONS[config.activation]
+        projected = ops.cast(projected, "float32")
+        if config.gated:
+            gate, up = ops.split(projected, 2, axis=-1)
+            inner = activation(gate) * up
+        else:
+            inner = activation(projected)
+        return ops.cast(token_dropout(inner, dropout_seeds, ACTIVATION_SITE, dropout_rate), dtype)
+
+    steps = [(layer.self_attention, attend_to_self), (layer.feed_forward, activate)]
+    if layer.cross_attention is not None:
+        steps.insert(1, (layer.cross_attention, attend_to_source))
+    for site, (sublayer, function) in enumerate(steps):
+        normed = ops.cast(rms_norm(hidden, sublayer.norm, config), dtype)
+        change = sublayer.project_out(function(sublayer.project_in(normed)))
+        hidden = hidden + token_dropout(ops.cast(change, "float32"), dropout_seeds, site, dropout_rate)
+    return hidden

@@ -1,0 +1,84 @@
+"""A token loss, summed over a batch in chunks, so that the logits of all its tokens are never held at once."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from keras import ops
+
+from t5_finetune.model.batch import Batch, Tensor, Totals, Weights
+from t5_finetune.model.loss import TokenLoss, cross_entropy
+from t5_finetune.model.projection import logits
+from t5_finetune.model.remat import put_row
+from t5_finetune.model.t5 import T5
+
+CHUNK_LOGITS = 2**26  # 256 MB of float32
+
+
+class _Sums(NamedTuple):
+    figures: Tensor  # the loss's value, then its totals
+    hidden_gradient: Tensor
+    matrix_gradient: Tensor
+
+
+@dataclass(frozen=True)
+class Objective:
+    model: T5
+    token_loss: TokenLoss = cross_entropy
+    zero_totals: Totals = Totals()  # noqa: RUF009 (a tuple)
+
+    def _chunk(self, hidden: Tensor, matrix: Tensor, labels: Tensor) -> _Sums:
+        loss = self.token_loss(logits(hidden, matrix), labels)
+        gradient = ops.cast(loss.gradient, hidden.dtype)
+        matrix_gradient = ops.cast(ops.matmul(ops.transpose(gradient), hidden), "float32")
+        return _Sums(ops.stack([loss.value, *loss.totals]), ops.matmul(gradient, matrix), matrix_gradient)
+
+    def _all_chunks(self, hidden: Tensor, matrix: Tensor, labels: Tensor, with_gradients: bool) -> _Sums:
+        tokens, width = hidden.shape
+        count = min(tokens, -(-tokens * matrix.shape[0] // CHUNK_LOGITS))
+        if count == 1:
+            return self._chunk(hidden, matrix, labels)
+        size = -(-tokens // count)
+        padding = count * size - tokens
+        hidden = ops.reshape(ops.pad(hidden, ((0, padding), (0, 0))), (count, size, width))
+        labels = ops.reshape(ops.pad(labels, ((0, padding),), constant_values=-1), (count, size))
+
+        # A real loop: unrolled, the compiler would be free to keep every chunk's logits alive at once.
+        def add_chunk(index: Tensor, carried: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+            sums, chunk = _Sums(*carried), self._chunk(hidden[index], matrix, labels[index])
+            figures = sums.figures + chunk.figures
+            if not with_gradients:
+                return figures, sums.hidden_gradient, sums.matrix_gradient
+            hidden_gradient = put_row(sums.hidden_gradient, index, chunk.hidden_gradient)
+            return figures, hidden_gradient, sums.matrix_gradient + chunk.matrix_gradient
+
+        no_figures = ops.zeros((1 + len(self.zero_totals),))
+        start = no_figures, ops.zeros_like(hidden), ops.zeros(matrix.shape if with_gradients else ())
+        sums = _Sums(*ops.fori_loop(0, count, add_chunk, start))
+        return sums._replace(hidden_gradient=ops.reshape(sums.hidden_gradient, (-1, width))[:tokens])
+
+    def totals(self, weights: Weights, batch: Batch) -> Tensor:
+        """For validation: the totals as one vector, which reaches the host in one copy."""
+        hidden, matrix = self.model(weights, batch.source, batch.target), self.model.output_matrix(weights)
+        return self._all_chunks(hidden, matrix, batch.labels, with_gradients=False).figures[1:]
+
+    def __call__(self, weights: Weights, batch: Batch) -> tuple[Tensor, Totals]:
+        """For training: the summed loss, which can be differentiated, and the totals."""
+
+        # The gradients are made while each chunk's logits are at hand, so no logit is stored or computed twice.
+        @ops.custom_gradient
+        def figures_of(hidden: Tensor, matrix: Tensor) -> tuple[Tensor, Callable]:
+            hidden, matrix = ops.stop_gradient(hidden), ops.stop_gradient(matrix)
+            sums = self._all_chunks(hidden, matrix, batch.labels, with_gradients=True)
+
+            def gradients(upstream: Tensor) -> tuple[Tensor, ...]:
+                return tuple(
+                    ops.cast(ops.cast(gradient, "float32") * upstream[0], self.model.dtype)
+                    for gradient in (sums.hidden_gradient, sums.matrix_gradient)
+                )
+
+            return sums.figures, gradients
+
+        figures = figures_of(self.model(weights, batch.source, batch.target), self.model.output_matrix(weights))
+        value, *totals = ops.unstack(figures)
+        return value, Totals(*totals)

@@ -1,0 +1,139 @@
+"""Reckons what training needs of each device, and says what would fit when it does not.
+
+What is held between updates is exact. A pass's working memory is a guess, which chooses what to compile first;
+on a GPU the engine then checks the compiled program.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from itertools import combinations
+from typing import Any
+
+from t5_finetune.engines.base import Engine, Footprint, OutOfMemory
+from t5_finetune.feed.layout import Shape
+from t5_finetune.model.config import ModelConfig
+from t5_finetune.model.objective import CHUNK_LOGITS
+from t5_finetune.model.parameters import parameters_of
+from t5_finetune.settings.base import flag
+from t5_finetune.settings.training import Building
+from t5_finetune.training.optimizers import OPTIMIZERS
+
+# Bytes for each value that a pass keeps for its backward half, fitted to XLA's figures for GPUs. The CPU's is fitted
+# to the peaks of whole runs, since the kernel kills a process that takes too much.
+_VALUE_BYTES = {"bfloat16": 1.35, "float32": 2.0}
+_CPU_VALUE_BYTES = 8
+_LEAST_ROOM = 2**26  # the margin that the engines keep
+_USUAL_TARGET_LENGTH = 128
+_REMEDY_MARGIN = 1.3  # a remedy is named only if it fits with this much more than the guess
+# In the order in which they are offered: those that leave the run's losses as they are come first.
+_REMEDIES: list[dict[str, Any]] = [
+    {"remat": True},
+    {"shard": True},
+    {"optimizer": "adam-mini"},
+    {"optimizer": "adafactor"},
+    {"offload": True},
+]
+
+
+def one_example(source_length: int, target_length: int) -> Shape:
+    return Shape(1, source_length, target_length, source_length, target_length, 1)
+
+
+def gigabytes(size: float) -> str:
+    return f"{size / 1e9:.2f} GB"
+
+
+@dataclass(frozen=True)
+class MemoryNeeds:
+    engine: Engine
+    config: ModelConfig
+    settings: Building
+    dtype: str
+    capacities: list[int]  # what each replica had free before the model came
+
+    def held_bytes(self) -> list[int]:
+        """On each replica: weights, gradient sums and optimizer state."""
+        footprints, optimizer = {}, OPTIMIZERS[self.settings.optimizer]
+        for name, parameter in parameters_of(self.config).items():
+            state = sum(map(math.prod, optimizer.slot_shapes(parameter, self.config).values()))
+            footprints[name] = Footprint(parameter.shape, 4 * parameter.size, 4 * parameter.size, 4 * state)
+        return self.engine.will_hold(footprints, self.settings)
+
+    def room(self) -> int:
+        """What the fullest replica has left for a pass."""
+        return min(capacity - held for capacity, held in zip(self.capacities, self.held_bytes(), strict=True))
+
+    def pass_bytes(self, shape: Shape) -> int:
+        config, remat = self.config, self.settings.remat
+        source, target = shape.source_length, shape.target_length
+        scores = config.heads * (shape.packed_rows * source**2 + shape.rows * target * (2 * source + target))
+        dense = (shape.source_tokens + shape.target_tokens) * (4 * config.ffn_dim + 8 * config.hidden_dim)
+        depth = config.encoder_layers + config.decoder_layers
+        if not self.engine.on_gpu:
+            return _CPU_VALUE_BYTES * (2 if remat else depth) * (2 * scores + dense)
+        # Beside the values that are kept, one layer's are being worked on, which takes about as much as two.
+        values = _VALUE_BYTES[self.dtype] * ((2 if remat else depth) + 2) * (2 * scores + dense)
+        item_bytes = 4 if self.dtype == "float32" else 2
+        matrix = config.vocab_size * config.hidden_dim
+        in_layers = sum(parameter.size for parameter in parameters_of(config).values()) - matrix * (2 - config.tied)
+        # The joined kernels; under remat also their gradients.
+        kernels = item_bytes * in_layers * (2 if remat else 1)
+        output = 6 * matrix + 6 * min(CHUNK_LOGITS, shape.target_tokens * config.vocab_size)
+        return int(values + kernels + output)
+
+    def _would_fit(self, changes: dict[str, Any], shape: Shape, correction: float) -> bool:
+        changed = replace(self, settings=self.settings.model_copy(update=changes))
+        return changed.pass_bytes(shape) * correction * _REMEDY_MARGIN <= changed.room()
+
+    def _remedy(self, shape: Shape, correction: float) -> str:
+        options = [
+            change
+            for change in _REMEDIES
+            if not change.items() <= self.settings.model_dump().items()
+            and ("shard" not in change or len(self.capacities) > 1)
+        ]
+        remedies: list[str] = []
+        for count in range(1, 4):
+            for chosen in combinations(options, count):
+                changes = {name: value for change in chosen for name, value in change.items()}
+                if len(changes) == count and self._would_fit(changes, shape, correction):
+                    words = (
+                        flag(name) if value is True else f"{flag(name)} {value}" for name, value in changes.items()
+                    )
+                    remedies.append(" ".join(words))
+            if remedies:
+                break
+        length = 1 << (shape.source_length - 1).bit_length()
+        while (length := length // 2) >= 64:
+            if self._would_fit({}, one_example(length, shape.target_length), correction):
+                remedies.append(f"--max-source-length {length}")
+                break
+        if remedies:
+            return f"It should fit with {', or with '.join(remedies)}."
+        return "No flag makes it fit: take a smaller model, or shrink this one with `t5-finetune vocab prune`."
+
+    def check_for_training(self, max_source_length: int) -> None:
+        """Before the variables are made, when the data's lengths are not known."""
+        if self.engine.on_gpu and self.room() < _LEAST_ROOM:
+            raise self.refusal(one_example(max_source_length, _USUAL_TARGET_LENGTH))
+
+    def check_for_prediction(self) -> None:
+        weights = 4 * sum(parameter.size for parameter in parameters_of(self.config).values())
+        if self.engine.on_gpu and weights > min(self.capacities):
+            device = self.engine.devices[self.capacities.index(min(self.capacities))]
+            raise OutOfMemory(
+                f"The model's weights take {gigabytes(weights)} of memory, and {device} has "
+                f"{gigabytes(min(self.capacities))} free. Choose other --gpus, or --gpus none for the CPU."
+            )
+
+    def refusal(self, shape: Shape, correction: float = 1.0) -> OutOfMemory:
+        """For a `shape` of one example. `correction` is how far the guess at its pass has proved too low."""
+        rooms = [capacity - held for capacity, held in zip(self.capacities, self.held_bytes(), strict=True)]
+        fullest = rooms.index(min(rooms))
+        return OutOfMemory(
+            f"Training does not fit in the memory of {self.engine.devices[fullest]}, which has "
+            f"{gigabytes(self.capacities[fullest])} free. The weights, their gradients and the optimizer's state take "
+            f"{gigabytes(self.held_bytes()[fullest])}, and one example of {shape.source_length:,} and "
+            f"{shape.target_length:,} tokens takes about {gigabytes(self.pass_bytes(shape) * correction)} more. "
+            f"{self._remedy(shape, correction)}"
+        )

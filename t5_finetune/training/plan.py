@@ -1,0 +1,68 @@
+"""Chooses how an update is divided into passes, so that each pass fits on the fullest device."""
+
+import math
+from collections.abc import Iterator
+
+from t5_finetune.engines.base import OutOfMemory, Stepper
+from t5_finetune.feed.layout import empty_batch
+from t5_finetune.feed.planner import Planner, Workload
+from t5_finetune.training.memory import MemoryNeeds, gigabytes
+
+
+def _numbers_of_passes(examples: int, least: int) -> Iterator[int]:
+    """1, 2, 3, 4, 6, 8, 12 and so on from `least`, until a pass has one of a replica's `examples`."""
+    usual = sorted(base * 2**power for base in (1, 3) for power in range(examples.bit_length()))
+    yield from (passes for passes in usual if least <= passes < examples)
+    yield max(examples, least)
+
+
+def _number_of_shapes(steps: int | None, on_gpu: bool) -> int:
+    """Each further shape takes padding off every update, and takes a compilation, which a short run cannot repay."""
+    repaid_after = 10_000 if on_gpu else 150
+    return 4 if steps is None else min(4, 1 + int(math.log(max(1, 3 * steps / repaid_after), 3)))
+
+
+def plan_passes(workload: Workload, needs: MemoryNeeds, stepper: Stepper) -> Planner:
+    """With as few passes as fit, or as many as the user asked for. If one example is too much, say what would do."""
+    engine, asked = needs.engine, needs.settings.accumulate
+    replicas = len(engine.devices) * (engine.cluster.size if engine.cluster else 1)
+    shapes = _number_of_shapes(workload.steps, engine.on_gpu)
+    examples = -(-workload.batch_size // replicas)
+    room = needs.room() if engine.on_gpu else min(engine.free_bytes())
+    correction = 1.0  # how far the guess has proved too low
+
+    def planner_for(passes: int) -> Planner:
+        return Planner(workload.lengths, workload.batch_size, replicas, passes, shapes, workload.longest)
+
+    def seems_to_fit(planner: Planner) -> bool:
+        return needs.pass_bytes(planner.shapes[-1]) * correction <= room
+
+    def fits(planner: Planner) -> bool:
+        nonlocal correction
+        try:
+            if engine.on_gpu:  # the CPU has no failure that could be survived
+                stepper.check_memory([empty_batch(shape, needs.config) for shape in reversed(planner.shapes)])
+        except OutOfMemory as error:
+            correction = max(correction, max(error.needed or 0, 1.05 * room) / needs.pass_bytes(planner.shapes[-1]))
+            return False
+        return True
+
+    for passes in [asked] if asked else _numbers_of_passes(examples, 1):
+        planner = planner_for(passes)
+        if (asked or passes >= examples or seems_to_fit(planner)) and fits(planner):
+            break
+    else:
+        if asked and asked < examples:
+            needed = gigabytes(needs.pass_bytes(planner.shapes[-1]) * correction)
+            for passes in _numbers_of_passes(examples, asked + 1):
+                if seems_to_fit(planner := planner_for(passes)):
+                    raise OutOfMemory(
+                        f"With --accumulate {asked}, a pass takes about {needed} of memory, and the fullest device "
+                        f"has {gigabytes(room)} beside the model. Leave that out, or give --accumulate {passes}."
+                    )
+        raise needs.refusal(planner.shapes[-1], correction)
+    if engine.cluster:  # all workers must deal examples in the same way
+        most = max(map(int, engine.cluster.gather(b"%d" % planner.accumulate)))
+        if most != planner.accumulate and not fits(planner := planner_for(most)):
+            raise needs.refusal(planner.shapes[-1], correction)
+    return planner
