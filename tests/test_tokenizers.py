@@ -84,7 +84,7 @@ def test_what_wordpiece_loses_is_restored_from_the_source(words, title, source, 
 
 def test_sentencepieces_commas_get_their_width_back(pieces):
     ids = pieces.encode("茶树，水稻")
-    assert (pieces.decode(ids), pieces.decode(ids, "春天，茶农")) == ("茶树,水稻", "茶树，水稻")
+    assert (pieces.decode(ids), pieces.decode(ids, "种茶树，水稻")) == ("茶树,水稻", "茶树，水稻")
     assert pieces.decode(pieces.encode("The library, open"), "THE LIBRARY") == "The library, open"
 
 

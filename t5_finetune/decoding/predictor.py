@@ -129,7 +129,7 @@ class Predictor:
             self.loss([longest], 1)
         if tokenizer and decoding:
             shape = BatchShape(1, padded_length(len(longest[0])))
-            if self._generation_bytes(decoding, shape) > self._budget():
+            if self._generation_bytes(decoding.for_sources(len(longest[0])), shape) > self._budget():
                 self.generate_ids([longest[0].tolist()], tokenizer, decoding)
 
     def _sources(self, sources: Sequence[Sequence[int]], seeds: np.ndarray, shape: BatchShape) -> Sources:
@@ -188,6 +188,7 @@ class Predictor:
         first: int = 0,
     ) -> list[list[list[int]]]:
         """For each source, its outputs up to the end token. `first` is the first source's number in the whole input."""
+        decoding = decoding.for_sources(max(map(len, sources), default=0))
         config, count = self._model.config, hypotheses(decoding)
         most_rows = -(-(batch_size or self.batch_size(decoding)) // self._replicas)
         # A sample depends on the seed and the text's number, not on its batch.
@@ -195,12 +196,15 @@ class Predictor:
         for number, output in np.ndindex(seeds.shape) if decoding.sample else ():
             seeds[number, output] = xxhash.xxh32_intdigest(b"%d %d" % (first + number, output), seed)
         first_sentinel = next((token for token in tokenizer.sentinel_ids if token < config.vocab_size), None)
-        vocabulary = Vocabulary(tokenizer.unwritten(config.vocab_size), first_sentinel)
+        uses_sentinels = [tokenizer.uses_sentinels(source) for source in sources]
         results: list[list[list[int]]] = [[] for _ in sources]
         untuned = 0
-        for number, rows in self._search(sources, seeds, list(range(len(sources))), vocabulary, decoding, most_rows):
-            untuned += rows[0, -1]
-            results[number] = [ids[: [*ids, config.end_id].index(config.end_id)] for ids in rows[:, :-1].tolist()]
+        for allowed in sorted(set(uses_sentinels)):
+            vocabulary = Vocabulary(tokenizer.unwritten(config.vocab_size, allowed), first_sentinel)
+            numbers = [number for number, uses in enumerate(uses_sentinels) if uses == allowed]
+            for number, rows in self._search(sources, seeds, numbers, vocabulary, decoding, most_rows):
+                untuned += 0 if allowed else rows[0, -1]
+                results[number] = [ids[: [*ids, config.end_id].index(config.end_id)] for ids in rows[:, :-1].tolist()]
         if 2 * untuned > len(sources) and not self._said_untuned:
             self._said_untuned = True
             say("This model wants to begin with a sentinel such as <extra_id_0>: it is untuned. Fine-tune it first.")
@@ -218,6 +222,7 @@ class Predictor:
     ) -> Generated:
         whole = [tokenizer.ids(settings.prefix + text) for text in texts]
         sources = [tokenizer.wrap(ids, settings.max_source_length) for ids in whole]
+        decoding = decoding.for_sources(max(map(len, sources), default=0))
         outputs, cut_outputs = [], 0
         generated = self.generate_ids(sources, tokenizer, decoding, batch_size, seed, first)
         for text, sequences in zip(texts, generated, strict=True):

@@ -73,6 +73,6 @@ class DataGenerator:
         """A tf.data.Dataset of (source_ids, target_ids) batches, padded. Each pass over it is an epoch."""
         from t5_finetune.feed.dataset import to_dataset
 
-        dataset = to_dataset(self, batch_size, None if self._start else len(self), getattr(self.tokenizer, "pad_id", 0))
+        dataset = to_dataset(self, batch_size, None if self._start else len(self), self.tokenizer.pad_id)
         dataset.generator = self  # `fit` saves its prefix and lengths with the model
         return dataset

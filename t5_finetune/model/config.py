@@ -6,6 +6,11 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveInt
 
 # hidden_dim, ffn_dim, heads, head_dim, layers in each stack
 SIZES = {"tiny": (64, 128, 4, 16, 2), "small": (512, 1024, 6, 64, 8), "base": (768, 2048, 12, 64, 12)}
+# Format 1's fields. Later ones count toward a model's identity only where they leave their defaults.
+_FIRST_FIELDS = (
+    "vocab_size hidden_dim ffn_dim heads head_dim encoder_layers decoder_layers gated tied position_buckets "
+    "max_distance norm_epsilon start_id end_id activation cross_position_bias scale_output attention_dropout"
+)
 
 
 class ModelConfig(BaseModel):
@@ -44,6 +49,9 @@ class ModelConfig(BaseModel):
     def changed(self, **changes: Any) -> "ModelConfig":
         return ModelConfig.model_validate(self.model_dump() | changes)
 
+    def identity(self) -> str:
+        return self.model_dump_json(include={*_FIRST_FIELDS.split(), *self.model_dump(exclude_defaults=True)})
+
     def as_function(self, function: str) -> "ModelConfig":
         """The same weights as "google" or as "bert4keras" computes with them."""
         bert4keras = function == "bert4keras"
@@ -59,10 +67,12 @@ class ModelConfig(BaseModel):
         return self.encoder_layers if stack == "encoder" else self.decoder_layers
 
     def describe(self) -> str:
+        feed_forward = f"gated {self.activation}" if self.gated else self.activation
+        biases = ", a position bias in every layer" if self.bias_per_layer else ""
         return (
             f"width {self.hidden_dim}, {self.encoder_layers}+{self.decoder_layers} layers, "
             f"{self.heads} heads of {self.head_dim}, vocabulary {self.vocab_size:,}; "
-            f"{'gated ' * self.gated}{self.activation}, {'tied' if self.tied else 'separate'} output matrix, "
+            f"{feed_forward}{biases}, {'tied' if self.tied else 'separate'} output matrix, "
             f"output scale {'on' if self.scale_output else 'off'}, "
             f"cross-attention position bias {'on' if self.cross_position_bias else 'off'}; "
             f"start id {self.start_id}, end id {self.end_id}"

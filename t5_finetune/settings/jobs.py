@@ -94,7 +94,7 @@ class _Converting(Loading):
 
 
 class Prune(_Converting, Reading, CorpusReading):
-    """Cut a SentencePiece vocabulary down to the tokens that some texts need."""
+    """Cut a vocabulary down to the tokens that some texts need."""
 
     corpus: list[str] = option([], _CORPUS)
     train: list[str] = option([], "pair files, both sides of which count")
@@ -104,16 +104,17 @@ class Prune(_Converting, Reading, CorpusReading):
 
 
 class Transfer(_Converting):
-    """Move a SentencePiece model to a word vocabulary, as T5-PEGASUS was made."""
+    """Move a model to a word vocabulary, as T5-PEGASUS was made."""
 
     vocab: str = option(_REQUIRED, "the new vocab.txt")
 
 
-class Export(_Converting, Input, Decoding):
+class Export(_Converting, Input, Decoding, Reading):
     """Write a model in another format. Decoding flags default to those saved with the model."""
 
     format: Literal["huggingface", "bert4keras", "saved-model"] = option(_REQUIRED, "the format")
     batch_size: int = option(8, "texts that a saved-model decodes at once; it takes any number", ge=1)
+    data: str | None = option(None, "pairs to check the exported tokenizer on (default: the run's validation texts)")
 
 
 class Probe(Lengths, Building, Reading):

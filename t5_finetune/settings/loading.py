@@ -8,7 +8,7 @@ from t5_finetune.settings.base import Settings, option
 class Loading(Settings):
     """Loading a model"""
 
-    tokenizer: str | None = option(None, "a SentencePiece file, vocab.txt, folder or Hub name (default: the model's)")
+    tokenizer: str | None = option(None, "a folder, a Hub name or a tokenizer's file (default: the model's)")
     function: Literal["google", "bert4keras"] | None = option(
         None, "which library's T5 the weights were trained as (default: found from the checkpoint)"
     )

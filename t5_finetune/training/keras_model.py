@@ -1,6 +1,5 @@
 """The model that users hold: a Keras face over the predictor and the trainer."""
 
-import base64
 import gc
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -12,6 +11,7 @@ import keras
 import numpy as np
 from keras import ops
 
+from t5_finetune.console import say
 from t5_finetune.decoding.predictor import Predictor
 from t5_finetune.decoding.programs import PaddedPairs, padded_logits
 from t5_finetune.engines import start_engine
@@ -20,22 +20,19 @@ from t5_finetune.errors import UserError
 from t5_finetune.feed.generator import DataGenerator
 from t5_finetune.files import new_folder, replacing_folder
 from t5_finetune.model.batch import Tensor
-from t5_finetune.model.config import ModelConfig
 from t5_finetune.model.objective import Objective
 from t5_finetune.model.parameters import parameters_of
 from t5_finetune.model.t5 import T5
 from t5_finetune.settings.data import Input
-from t5_finetune.settings.decoding import Decoding
 from t5_finetune.settings.keywords import naming_keywords
 from t5_finetune.settings.training import Building, Devices, Predicting, Recipe
-from t5_finetune.text.tokenizers.sentence_piece import SentencePiece
-from t5_finetune.text.tokenizers.word_piece import WordPiece
+from t5_finetune.text.tokenizers.adapt import MAX_UNKNOWN, checked_for_fit
 from t5_finetune.training.fit import Fit, evaluate
 from t5_finetune.training.memory import MemoryNeeds
 from t5_finetune.training.optimizers import OPTIMIZERS, Optimizer, holding
 from t5_finetune.training.trainer import Trainer
 from t5_finetune.training.user_data import UserData, as_texts, generator_of, split_off, zipped
-from t5_finetune.weights import native
+from t5_finetune.weights import keras_file, native
 from t5_finetune.weights.checkpoint import Checkpoint, Tensors
 
 
@@ -121,11 +118,11 @@ class T5Model(keras.Model):
                 self._trainer = Trainer(Objective(model), self.named_weights, self.optimizer, self._needs)
         return self._trainer
 
-    def _adopt_settings_of(self, generator: DataGenerator) -> None:
+    def _adopt_settings_of(self, generator: DataGenerator, max_unknown: float) -> None:
         """So that generation prepares texts as training did."""
         if self.tokenizer and generator.tokenizer.fingerprint != self.tokenizer.fingerprint:
             raise UserError("The generator's tokenizer is not the model's. Give it `model.tokenizer`.")
-        self.tokenizer = generator.tokenizer
+        self.tokenizer = checked_for_fit(generator.tokenizer, generator.pairs, max_unknown)
         self.input_settings = Input(prefix=generator.prefix, max_source_length=generator.max_source_length)
         self.decoding = self.decoding.changed({"max_length": generator.max_target_length})
 
@@ -144,6 +141,7 @@ class T5Model(keras.Model):
         validation_steps: int | None = None,
         callbacks: Iterable[keras.callbacks.Callback] | None = None,
         verbose: int | str = "auto",
+        max_unknown: float = MAX_UNKNOWN,
         **others: Any,
     ) -> keras.callbacks.History:
         """Train on a tf.data.Dataset, a DataGenerator, any iterable of (source_ids, target_ids), or arrays of ids."""
@@ -156,7 +154,7 @@ class T5Model(keras.Model):
         fit = Fit(self, self.make_trainer(), self.predictor, callbacks or [])
         data, size = x if y is None else zipped(x, y), batch_size or 32
         if generator := generator_of(data):
-            self._adopt_settings_of(generator)
+            self._adopt_settings_of(generator, max_unknown)
         if validation_split and validation_data is None:
             data, validation_data = split_off(data, validation_split)
         validation = None if validation_data is None else UserData(validation_data, size, self.config)
@@ -201,6 +199,11 @@ class T5Model(keras.Model):
         input_settings = Input.parse(self.input_settings.model_dump() | given)
         decoding, tokenizer = self.decoding.changed(settings), self._without_weights().need_tokenizer()
         generated = self.predictor.generate(as_texts(texts), tokenizer, input_settings, decoding, batch_size, seed)
+        if generated.cut_outputs and "max_length" not in settings:
+            say(
+                f"{generated.cut_outputs:,} of {len(generated.outputs):,} outputs were cut at {generated.max_length:,} "
+                "tokens. Raise --max-length for longer ones."
+            )
         outputs = generated.outputs if decoding.outputs > 1 else [best for best, *_ in generated.outputs]
         return outputs[0] if isinstance(texts, str) else outputs
 
@@ -225,33 +228,19 @@ class T5Model(keras.Model):
         if given.suffix == ".keras":
             return super().save(given, overwrite=overwrite, **options)
         names = {entry.name for entry in path.iterdir()} if path.is_dir() else set()
-        only_a_model = names <= {native.MANIFEST, native.WEIGHTS, SentencePiece.file_name, WordPiece.file_name}
+        only_a_model = names <= native.FILE_NAMES
         writing = replacing_folder if overwrite and native.MANIFEST in names and only_a_model else new_folder
         with writing(path) as folder:
             native.write(self.checkpoint(), folder)
 
     def get_config(self) -> dict[str, Any]:
-        return {
-            "format_version": native.FORMAT_VERSION,
-            "config": self.config.model_dump(),
-            "tokenizer": self.tokenizer and [self.tokenizer.file_name, base64.b64encode(self.tokenizer.data).decode()],
-            "input": self.input_settings.model_dump(),
-            "decoding": self.decoding.model_dump(),
-            "recipe": self.optimizer.recipe.model_dump() if getattr(self, "optimizer", None) else None,
-        }
+        recipe = self.optimizer.recipe.model_dump() if getattr(self, "optimizer", None) else None
+        return keras_file.to_config(self._without_weights()) | {"recipe": recipe}
 
     def get_compile_config(self) -> None:
         """`from_config` compiles."""
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "T5Model":
-        native.check_version(config, Path("The Keras file"))
-        tokenizer = None
-        if config["tokenizer"]:
-            name, data = config["tokenizer"]
-            tokenizer = (WordPiece if name == WordPiece.file_name else SentencePiece)(base64.b64decode(data))
-        saved = Input.parse(config["input"]), Decoding.parse(config["decoding"])
-        checkpoint = Checkpoint(ModelConfig.model_validate(config["config"]), {}, tokenizer, *saved)
-        return cls.on_devices(
-            checkpoint, start_engine(Devices()), Building.parse(config["recipe"]) if config["recipe"] else Predicting()
-        )
+        settings = Building.parse(config["recipe"]) if config["recipe"] else Predicting()
+        return cls.on_devices(keras_file.from_config(config), start_engine(Devices()), settings)

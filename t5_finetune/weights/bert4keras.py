@@ -3,6 +3,7 @@
 import json
 import re
 from collections import defaultdict
+from operator import itemgetter
 from pathlib import Path
 
 import h5py
@@ -14,6 +15,7 @@ from t5_finetune.model.parameters import parameters_of
 from t5_finetune.text.tokenizers.base import Tokenizer
 from t5_finetune.text.tokenizers.word_piece import WordPiece
 from t5_finetune.weights.checkpoint import Checkpoint, Naming, Tensors, give_all, take_all, with_output_scale
+from t5_finetune.weights.exported_tokenizers import Encode, write_for_bert4keras
 from t5_finetune.weights.huggingface import layer_path
 from t5_finetune.weights.native import read_json
 
@@ -34,13 +36,16 @@ def _naming(config: ModelConfig, rms_names: bool = False) -> Naming:
         path = "{}/block_{:03}/layer_{:03}/{}".format(*layer_path(name, config)).replace(".", "/")
         if parameters[name].role == "norm":
             path = (path.replace("layer_norm", "rms_norm") if rms_names else path) + "/scale"
-        naming[name] = path + "/kernel" * (".ffn." in name and parameters[name].role != "norm"), False
+        elif ".ffn." in name:
+            path += "/kernel"
+        naming[name] = path, False
     return {name: naming[name] for name in parameters}
 
 
 def _from_layers(layers: dict[str, list[np.ndarray]]) -> Tensors:
     """From Keras layers' weights, in their order of creation, to a name-based checkpoint's names."""
     gated = len(layers.get("Encoder-Transformer-0-FeedForward", ())) == 3
+    feed_forward = ["gate", "up", "down"] if gated else ["up", "down"]
     ours: Tensors = {}
     for layer, values in layers.items():
         stack = layer.partition("-")[0].lower()
@@ -52,7 +57,7 @@ def _from_layers(layers: dict[str, list[np.ndarray]]) -> Tensors:
         }.get(layer, [])
         if found := re.fullmatch(rf"(?:En|De)coder-Transformer-(\d+)-({'|'.join(_SUBLAYERS)})(-Norm)?", layer):
             part = _SUBLAYERS[found[2]]
-            kernels = ["gate", "up", "down"][not gated :] if part == "ffn" else ["query", "key", "value", "out"]
+            kernels = feed_forward if part == "ffn" else ["query", "key", "value", "out"]
             names = [f"{stack}.{found[1]}.{part}.{weight}" for weight in (["norm"] if found[3] else kernels)]
         if len(names) != len(values):  # left under its own name, to be reported as having no place
             names = [f"{layer}/{index}" for index in range(len(values))]
@@ -97,9 +102,8 @@ def _read_tensorflow(prefix: Path) -> tuple[Tensors, bool]:
             ):
                 place = next((i for i, kernel in enumerate(_KERNEL_ORDER) if f"/{kernel}/" in key), 0)
                 layers[variable.full_name.partition("/")[0]].append((place, reader.get_tensor(key)))
-    return _from_layers(
-        {k: [value for _, value in sorted(v, key=lambda item: item[0])] for k, v in layers.items()}
-    ), False
+    ordered = {layer: [value for _, value in sorted(values, key=itemgetter(0))] for layer, values in layers.items()}
+    return _from_layers(ordered), False
 
 
 def _config(stored: Tensors, path: Path) -> ModelConfig:
@@ -159,14 +163,17 @@ def model_name(config: ModelConfig) -> str:
     return "mt5.1.1" if config.gated else "t5.1.0"
 
 
-def write(checkpoint: Checkpoint, folder: Path) -> None:
+def write(checkpoint: Checkpoint, folder: Path) -> Encode | None:
+    """Returns how bert4keras will encode a text."""
     from t5_finetune.machine.tensorflow import tf
 
-    config, tensors = (
-        with_output_scale(checkpoint, True) if checkpoint.config.gated else (checkpoint.config, checkpoint.tensors)
-    )
+    config, tensors = checkpoint.config, checkpoint.tensors
+    if config.gated:
+        config, tensors = with_output_scale(checkpoint, True)
     fixed = {"position_buckets": 32, "max_distance": 128, "norm_epsilon": 1e-6, "decoder_layers": config.encoder_layers}
-    for name, value in (fixed | {"tied": not config.gated, "scale_output": True}).items():
+    for name, value in (
+        fixed | {"tied": not config.gated, "scale_output": True, "bias_per_layer": False, "pad_id": 0}
+    ).items():
         if getattr(config, name) != value:
             raise UserError(
                 f"bert4keras cannot compute this model: it needs {name} {value}, not {getattr(config, name)}."
@@ -190,5 +197,4 @@ def write(checkpoint: Checkpoint, folder: Path) -> None:
         "cross_position_bias": config.cross_position_bias,
     }
     (folder / "config.json").write_text(json.dumps(saved, indent=2))
-    if checkpoint.tokenizer:
-        checkpoint.tokenizer.save(folder)
+    return write_for_bert4keras(checkpoint.tokenizer, folder) if checkpoint.tokenizer else None

@@ -33,16 +33,14 @@ class Checkpoint:
 
     @property
     def fingerprint(self) -> str:
-        digest = xxhash.xxh3_64(
-            self.config.model_dump_json().encode() + (self.tokenizer.data if self.tokenizer else b"")
-        )
+        digest = xxhash.xxh3_64(self.config.identity().encode() + (self.tokenizer.identity if self.tokenizer else b""))
         for tensor in self.tensors.values():
             digest.update(tensor.data)
         return digest.hexdigest()
 
     def need_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
-            raise UserError("This model has no spiece.model, tokenizer.json or vocab.txt. Name one with --tokenizer.")
+            raise UserError("This model's folder has no tokenizer. Name one with --tokenizer.")
         return self.tokenizer
 
 

@@ -7,68 +7,113 @@ from pathlib import Path
 from t5_finetune.console import say
 from t5_finetune.errors import UserError, reading
 from t5_finetune.model.config import SIZES, ModelConfig
+from t5_finetune.settings.data import Input
+from t5_finetune.settings.decoding import Decoding
+from t5_finetune.settings.keywords import naming_keywords
 from t5_finetune.settings.loading import Loading
+from t5_finetune.text.tokenizers import kinds
 from t5_finetune.text.tokenizers.base import Tokenizer
-from t5_finetune.text.tokenizers.sentence_piece import SentencePiece
 from t5_finetune.text.tokenizers.word_piece import WordPiece
-from t5_finetune.weights import bert4keras, huggingface, native
+from t5_finetune.weights import bert4keras, huggingface, keras_file, native, vocabulary
 from t5_finetune.weights.checkpoint import Checkpoint, random_tensors
 from t5_finetune.weights.hub import locate
+from t5_finetune.weights.torch_file import is_torch_file
 
-_SWITCHES = ("function", "cross_position_bias", "scale_output")
-_TOKENIZER_FILES = ("spiece.model", "sentencepiece*.model", "vocab.txt", "tokenizer.json")
-
-
-def _read_tokenizer(path: Path) -> Tokenizer:
-    with reading(path, "a tokenizer"):
-        if path.suffix == ".json":
-            return SentencePiece.from_tokenizer_json(native.read_json(path))
-        return (WordPiece if path.suffix == ".txt" else SentencePiece)(path.read_bytes())
+_SWITCHES = ("cross_position_bias", "scale_output")
+_WEIGHT_PATTERNS = ("*.weights", "*.h5", "*.hdf5", "*.keras", "*.ckpt", "*.pt", "*.pth")
+_MOST_SPARE_ROWS = 1024  # Google pads its vocabularies by some hundred rows
 
 
-def _tokenizer_in(folder: Path) -> Tokenizer | None:
-    for pattern in _TOKENIZER_FILES:
-        if len(found := sorted(folder.glob(pattern))) > 1:
-            raise UserError(f"{folder} has several tokenizers, {[path.name for path in found]}. Give --tokenizer.")
-        if found:
-            return _read_tokenizer(found[0])
-    return None
-
-
-def load_tokenizer(name: str | Path) -> Tokenizer:
-    """From a SentencePiece file, a vocab.txt, a model folder or a Hub name."""
-    path = locate(name, weights=False)
-    tokenizer = _read_tokenizer(path) if path.is_file() else _tokenizer_in(path)
-    if tokenizer is None:
-        raise UserError(f"{name} has no tokenizer: none of {', '.join(_TOKENIZER_FILES)}.")
+def _tokenizer_beside(path: Path) -> Tokenizer | None:
+    """Of the model in this folder or weights file."""
+    if path.suffix == keras_file.SUFFIX and path.is_file():
+        return keras_file.read_config(path).tokenizer
+    folder = path if path.is_dir() else path.parent
+    if (folder / native.MANIFEST).exists() or huggingface.has_our_tokenizer(folder):
+        return kinds.read_saved(folder)
+    tokenizer = kinds.read_foreign(folder)
+    if tokenizer is None and path.is_dir() and len(files := list(folder.glob(f"*{keras_file.SUFFIX}"))) == 1:
+        return _tokenizer_beside(files[0])
     return tokenizer
+
+
+def find_tokenizer(name: str | Path) -> Tokenizer:
+    path = locate(name, weights=False)
+    is_tokenizer_file = path.is_file() and path.suffix != keras_file.SUFFIX
+    tokenizer = kinds.read_file(path) if is_tokenizer_file else _tokenizer_beside(path)
+    if tokenizer is None:
+        raise UserError(f"{name} has no tokenizer: no tokenizer.json, spiece.model, vocab.txt or vocab.json.")
+    return tokenizer
+
+
+@naming_keywords()
+def load_tokenizer(name: str | Path) -> Tokenizer:
+    """From a model folder, a Hub name, a SentencePiece file, T5-PEGASUS's vocab.txt or a tokenizer.json."""
+    return find_tokenizer(name)
 
 
 def tokenizer_of(model: str | Path, options: Loading) -> Tokenizer | None:
     """The tokenizer that `load_checkpoint` would use, without reading any weights."""
     if options.tokenizer:
-        return load_tokenizer(options.tokenizer)
+        return find_tokenizer(options.tokenizer)
+    return None if model in SIZES else _tokenizer_beside(locate(model, weights=False))
+
+
+def saved_settings(model: str | Path) -> tuple[Input, Decoding] | None:
+    """What one of our models was saved with, without reading its weights. None for any other model."""
     if model in SIZES:
         return None
     path = locate(model, weights=False)
-    return _tokenizer_in(path if path.is_dir() else path.parent)
+    if path.suffix == keras_file.SUFFIX and path.is_file():
+        checkpoint = keras_file.read_config(path)
+        return checkpoint.input, checkpoint.decoding
+    folder = path if path.is_dir() else path.parent
+    if (manifest := folder / native.MANIFEST).exists():
+        return native.parse_settings(native.read_json(manifest), manifest)
+    record = huggingface.our_record(folder)
+    return native.parse_settings(record, folder / "config.json") if record else None
+
+
+def _refuse_adapter(folder: Path) -> None:
+    if not (folder / "adapter_config.json").exists():
+        return
+    saved = native.read_json(folder / "adapter_config.json")
+    if any((folder / name).exists() for name in huggingface.WEIGHT_FILES):
+        contents = "a PEFT adapter beside its weights, and without the adapter they are another model"
+    elif base := saved.get("base_model_name_or_path"):
+        contents = f"only a PEFT adapter for {base}"
+    else:
+        contents = "only a PEFT adapter, which names no base model"
+    raise UserError(
+        f"{folder} holds {contents}. Adapters are not read: merge it into its base model with PEFT's "
+        "merge_and_unload(), and save that."
+    )
+
+
+def _inner_model(folder: Path) -> Path | None:
+    """The likeliest model one folder down: a run's best, or the last of Transformers' checkpoint-N."""
+    inner = {path.parent for name in (native.MANIFEST, "config.json") for path in folder.glob(f"*/{name}")}
+    numbered = {int(match[1]): path for path in inner if (match := re.fullmatch(r"checkpoint-(\d+)", path.name))}
+    return numbered[max(numbered)] if numbered else min(inner, default=None)
 
 
 def _weights_in(folder: Path) -> Path:
+    _refuse_adapter(folder)
     for name in (native.MANIFEST, *huggingface.WEIGHT_FILES):
         if (folder / name).exists():
             return folder / name
     found = [path.with_suffix("") for path in folder.glob("*.index")]
-    found += [path for pattern in ("*.weights", "*.h5", "*.hdf5") for path in folder.glob(pattern)]
-    numbered = {int(match[1] or 0): p for p in found if (match := re.fullmatch(r"model\.ckpt(?:-(\d+))?", p.name))}
+    found += [path for pattern in _WEIGHT_PATTERNS for path in folder.glob(pattern)]
     if not found:
-        inner = sorted({p.parent.name for name in (native.MANIFEST, "config.json") for p in folder.glob(f"*/{name}")})
-        hint = f" Did you mean {folder / inner[0]}?" if inner else ""
+        hint = f" Did you mean {inner}?" if (inner := _inner_model(folder)) else ""
         raise UserError(f"{folder} holds no weights in a form that can be read.{hint}")
-    if len(found) > 1 and not numbered:
+    steps = {
+        int(match[1] or 0): path for path in found if (match := re.fullmatch(r"model\.ckpt(?:-(\d+))?", path.name))
+    }
+    if len(found) > 1 and not steps:
         raise UserError(f"{folder} holds several models, {sorted(path.name for path in found)}. Name the file.")
-    chosen = numbered[max(numbered)] if numbered else found[0]
-    if others := sorted(path.name for path in found if path not in numbered.values() and path != chosen):
+    chosen = steps[max(steps)] if steps else found[0]
+    if others := sorted(path.name for path in found if path not in steps.values() and path != chosen):
         say(f"Using {chosen.name}. The folder also holds {', '.join(others)}; to use one, name the file.")
     return chosen
 
@@ -77,41 +122,69 @@ def _read(path: Path, tokenizer: Tokenizer | None) -> Checkpoint:
     path = _weights_in(path) if path.is_dir() else path
     if path.name in (native.MANIFEST, native.WEIGHTS):
         return native.read(path.parent)
-    if path.suffix in (".safetensors", ".bin", ".json", ".pt", ".pth"):
+    if path.suffix == keras_file.SUFFIX:
+        return keras_file.read(path)
+    with reading(path, "weights"):
+        is_pytorch = path.suffix in (".safetensors", ".bin", ".json", ".pt", ".pth") or is_torch_file(path)
+    if is_pytorch:
         return huggingface.read(path, tokenizer)
     return bert4keras.read(path.with_name(re.sub(r"\.(index|meta|data-\d+-of-\d+)$", "", path.name)), tokenizer)
+
+
+def _new_ids(tokenizer: Tokenizer, path: Path) -> list[int]:
+    """Of the tokens that were added to the tokenizer, those that the stored model has not been trained with."""
+    if not tokenizer.options.starting_rows:
+        return []
+    try:
+        stored = _tokenizer_beside(path)
+    except UserError:  # one that we cannot read has none of our tokens
+        stored = None
+    return sorted(number for number in tokenizer.options.starting_rows if not stored or number >= stored.vocab_size)
+
+
+def _with_tokenizer(checkpoint: Checkpoint, tokenizer: Tokenizer, new_ids: list[int], model: object) -> Checkpoint:
+    rows, known = checkpoint.config.vocab_size, min(new_ids, default=tokenizer.vocab_size)
+    if not known <= rows <= tokenizer.vocab_size + _MOST_SPARE_ROWS:
+        raise UserError(
+            f"The tokenizer has {known:,} tokens and {model} has rows for {rows:,}, so they do not belong together. "
+            "`t5-finetune vocab` changes a model's vocabulary."
+        )
+    config = checkpoint.config.changed(end_id=tokenizer.end_id, pad_id=tokenizer.pad_id)
+    if isinstance(tokenizer, WordPiece):  # T5-PEGASUS begins with [CLS], whatever its ports' configs say
+        config = config.changed(start_id=tokenizer.start_id)
+    return vocabulary.start_rows(replace(checkpoint, config=config, tokenizer=tokenizer), new_ids)
+
+
+def _overruled(config: ModelConfig, options: Loading) -> ModelConfig:
+    config = config.as_function(options.function) if options.function else config
+    return config.changed(**options.model_dump(include=set(_SWITCHES), exclude_none=True))
+
+
+def _random_checkpoint(size: str, options: Loading, seed: int, tokenizer: Tokenizer | None) -> Checkpoint:
+    if tokenizer is None:
+        raise UserError(f"A {size} model with random weights needs a tokenizer: give --tokenizer.")
+    config = _overruled(ModelConfig.of_size(size, tokenizer.vocab_size), options)
+    config = config.changed(start_id=tokenizer.start_id, end_id=tokenizer.end_id, pad_id=tokenizer.pad_id)
+    return Checkpoint(config, random_tensors(config, seed), tokenizer, origin="random weights")
 
 
 def load_checkpoint(
     model: str | Path, options: Loading, seed: int = 0, tokenizer: Tokenizer | None = None
 ) -> Checkpoint:
-    """`model` is a Hub name, a path, or a size, which gets random weights."""
+    """`model` is a Hub name, a path, or a size, which gets random weights. New tokens of `tokenizer` get rows."""
+    is_models_tokenizer = tokenizer is None and not options.tokenizer
     tokenizer = tokenizer or tokenizer_of(model, options)
     if model in SIZES:
-        if tokenizer is None:
-            raise UserError(f"A {model} model with random weights needs a tokenizer: give `tokenizer`.")
-        config = _overruled(ModelConfig.of_size(str(model), tokenizer.vocab_size), options)
-        checkpoint = Checkpoint(config, random_tensors(config, seed), origin="random weights")
+        checkpoint = _random_checkpoint(str(model), options, seed, tokenizer)
     else:
-        checkpoint = _read(locate(model), tokenizer)
-        config = _overruled(checkpoint.config, options)
-    if tokenizer:
-        # Google pads its vocabularies by some hundred rows; a larger gap means another model's tokenizer.
-        if not tokenizer.vocab_size <= config.vocab_size <= tokenizer.vocab_size + 1024:
-            raise UserError(
-                f"The tokenizer has {tokenizer.vocab_size:,} tokens and {model} has {config.vocab_size:,}, so they do "
-                "not belong together. `t5-finetune vocab` changes a model's vocabulary."
-            )
-        config = config.changed(start_id=tokenizer.start_id, end_id=tokenizer.end_id)
-    checkpoint = replace(checkpoint, config=config, tokenizer=tokenizer)
-    overruled = ", overruled by flags" * any(getattr(options, name) is not None for name in _SWITCHES)
-    say(
-        f"Model {model}: {checkpoint.origin}{overruled}; {checkpoint.parameters / 1e6:.1f}M parameters\n"
-        f"  {config.describe()}"
-    )
+        path = locate(model)
+        checkpoint = _read(path, tokenizer)
+        checkpoint = replace(checkpoint, config=_overruled(checkpoint.config, options))
+        if tokenizer:
+            new_ids = [] if is_models_tokenizer else _new_ids(tokenizer, path)
+            checkpoint = _with_tokenizer(checkpoint, tokenizer, new_ids, model)
+    origin = checkpoint.origin
+    if any(getattr(options, name) is not None for name in ("function", *_SWITCHES)):
+        origin += ", overruled by flags"
+    say(f"Model {model}: {origin}; {checkpoint.parameters / 1e6:.1f}M parameters\n  {checkpoint.config.describe()}")
     return checkpoint
-
-
-def _overruled(config: ModelConfig, options: Loading) -> ModelConfig:
-    config = config.as_function(options.function) if options.function else config
-    return config.changed(**options.model_dump(include=set(_SWITCHES[1:]), exclude_none=True))

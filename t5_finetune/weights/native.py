@@ -1,4 +1,4 @@
-"""Our model folder: t5_finetune.json, weights.safetensors and the tokenizer's file."""
+"""Our model folder: t5_finetune.json, weights.safetensors and the tokenizer's files."""
 
 import errno
 import json
@@ -15,11 +15,13 @@ from t5_finetune.model.config import ModelConfig
 from t5_finetune.model.parameters import parameters_of
 from t5_finetune.settings.data import Input
 from t5_finetune.settings.decoding import Decoding
+from t5_finetune.text.tokenizers import kinds
 from t5_finetune.weights.checkpoint import Checkpoint, Tensors, take_all
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 1 had no tokenizer.json, tokenizer options, padding id or position bias in every layer
 MANIFEST = "t5_finetune.json"
 WEIGHTS = "weights.safetensors"
+FILE_NAMES = frozenset({MANIFEST, WEIGHTS, *kinds.FILE_NAMES})
 
 
 class Damaged(UserError):
@@ -31,12 +33,27 @@ def read_json(path: Path) -> dict[str, Any]:
         return dict(json.loads(path.read_bytes()))
 
 
-def check_version(saved: dict[str, Any], path: Path) -> None:
-    if saved.get("format_version") != FORMAT_VERSION:
+def check_version(saved: dict[str, Any], path: object) -> None:
+    if saved.get("format_version") not in range(1, FORMAT_VERSION + 1):
         raise UserError(
-            f"{path} has format version {saved.get('format_version')}, and this release reads version "
+            f"{path} has format version {saved.get('format_version')}, and this release reads up to version "
             f"{FORMAT_VERSION}. Upgrade t5-finetune."
         )
+
+
+def dump_settings(checkpoint: Checkpoint) -> dict[str, Any]:
+    """What every stored form of our models holds beside the architecture."""
+    return {
+        "format_version": FORMAT_VERSION,
+        "input": checkpoint.input.model_dump(),
+        "decoding": checkpoint.decoding.model_dump(),
+    }
+
+
+def parse_settings(saved: dict[str, Any], path: object) -> tuple[Input, Decoding]:
+    check_version(saved, path)
+    with reading(path, "a model's settings"):
+        return Input.parse(saved["input"]), Decoding.parse(saved["decoding"])
 
 
 def read_tensors(path: Path) -> Tensors:
@@ -46,10 +63,14 @@ def read_tensors(path: Path) -> Tensors:
 
 def write_tensors(tensors: Tensors, path: Path) -> None:
     contiguous = {name: np.asarray(tensor, order="C") for name, tensor in tensors.items()}
+    # safetensors makes its file private, so it gets back the mode that any new file would have.
+    path.touch()
+    mode = path.stat().st_mode
     try:
         safetensors.numpy.save_file(contiguous, path, metadata={"format": "pt"})
     except safetensors.SafetensorError as error:
         raise OSError(errno.EIO, str(error), str(path)) from error
+    path.chmod(mode)
 
 
 def write(checkpoint: Checkpoint, folder: Path) -> None:
@@ -60,11 +81,8 @@ def write(checkpoint: Checkpoint, folder: Path) -> None:
     write_tensors(checkpoint.tensors, folder / WEIGHTS)
     if checkpoint.tokenizer:
         checkpoint.tokenizer.save(folder)
-    manifest = {
-        "format_version": FORMAT_VERSION,
+    manifest = dump_settings(checkpoint) | {
         "config": checkpoint.config.model_dump(),
-        "input": checkpoint.input.model_dump(),
-        "decoding": checkpoint.decoding.model_dump(),
         "checksums": {path.name: checksum(path) for path in sorted(folder.iterdir())},
     }
     (folder / MANIFEST).write_text(json.dumps(manifest, indent=2, ensure_ascii=False), encoding="utf-8")
@@ -88,7 +106,7 @@ def read(folder: Path) -> Checkpoint:
     manifest = verified_manifest(folder, skip=("optimizer.safetensors", "state.json"))
     with reading(folder / MANIFEST, "a model's manifest"):
         config = ModelConfig.model_validate(manifest["config"])
-        saved = Input.parse(manifest["input"]), Decoding.parse(manifest["decoding"])
+    saved = parse_settings(manifest, folder / MANIFEST)
     naming = {name: (name, False) for name in parameters_of(config)}
     tensors = take_all(read_tensors(folder / WEIGHTS), naming, config, folder)
     return Checkpoint(config, tensors, None, *saved, origin="a t5-finetune model")

@@ -1,56 +1,91 @@
-"""SentencePiece, as T5 and mT5 use it."""
+"""A SentencePiece file by itself, run by the sentencepiece library."""
 
-import base64
 import io
-import re
 from collections.abc import Iterable, Sequence
-from typing import Any
+from itertools import groupby
 
 import sentencepiece
 from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
 from t5_finetune.errors import UserError
-from t5_finetune.text.tokenizers.base import UNKNOWN, Tokenizer
+from t5_finetune.text.tokenizers import pipelines
+from t5_finetune.text.tokenizers.base import Options, Tokenizer, check_text
+from t5_finetune.text.tokenizers.pipelines import WORD_START, Pipeline, Proto, sentinel_name
+from t5_finetune.text.tokenizers.restore import UNKNOWN
+from t5_finetune.text.tokenizers.tokenizer_json import TokenizerJson
 
-WORD_START = "▁"
 SENTINELS = 100
+
+
+def read_proto(data: bytes) -> Proto:
+    return ModelProto.FromString(data)
 
 
 class SentencePiece(Tokenizer):
     file_name = "spiece.model"
-    keeps_spacing = True
 
-    def __init__(self, data: bytes) -> None:
-        super().__init__(data)
+    def __init__(self, data: bytes, options: Options | None = None) -> None:
+        super().__init__(data, options)
         proto = self.proto()
         proto.trainer_spec.unk_surface = UNKNOWN
         self.processor = sentencepiece.SentencePieceProcessor(model_proto=proto.SerializeToString())
         self.vocab_size = self.processor.get_piece_size()
         self.start_id, self.end_id, self.unknown_id = 0, self.processor.eos_id(), self.processor.unk_id()
-        if self.end_id <= 0 or self.unknown_id == 0:
-            raise UserError(
-                "This SentencePiece model is not laid out for T5: id 0 must be padding, and </s> must exist."
-            )
+        if self.end_id < 0:
+            raise UserError("This SentencePiece model has no end token, </s>, which T5 needs.")
+        if 0 in (self.end_id, self.unknown_id):  # MADLAD's, which pads with <s>
+            candidates = (self.processor.pad_id(), self.processor.bos_id(), self.unknown_id)
+            self.pad_id = next(number for number in candidates if number >= 0)
         self.opening = []
-        # mT5 has its sentinels among the pieces. T5's follow the pieces, counting down.
-        inner = [self.processor.piece_to_id(f"{WORD_START}<extra_id_{n}>") for n in range(SENTINELS)]
-        following = list(range(self.vocab_size + SENTINELS - 1, self.vocab_size - 1, -1))
-        self.sentinel_ids = self.unwritten_ids = following if self.unknown_id in inner else inner
+        self.sentinels = self._find_sentinels()
+        self._sentinel_names = {number: name for name, number in self.sentinels.items()}
 
-    def proto(self) -> Any:
-        return ModelProto.FromString(self.data)
+    def _find_sentinels(self) -> dict[str, int]:
+        """mT5 has its sentinels among the pieces. T5's follow the pieces, counting down."""
+        names = [sentinel_name(number) for number in range(SENTINELS)]
+        for mark in (WORD_START, ""):
+            ids = {name: self.processor.piece_to_id(mark + name) for name in names}
+            if ids[names[0]] != self.unknown_id:
+                return {name: number for name, number in ids.items() if number != self.unknown_id}
+        return {name: self.vocab_size + SENTINELS - 1 - number for number, name in enumerate(names)}
+
+    def proto(self) -> Proto:
+        return read_proto(self.data)
 
     def ids(self, text: str) -> list[int]:
+        check_text(text)
         return self.processor.encode(text)
 
     def text(self, ids: Sequence[int]) -> str:
-        first_sentinel, last_sentinel = self.sentinel_ids[-1], self.sentinel_ids[0]
-        return self.processor.decode(
-            [i for i in ids if i < self.vocab_size and not first_sentinel <= i <= last_sentinel]
-        )
+        parts = []
+        for is_sentinel, group in groupby(ids, self._sentinel_names.__contains__):
+            if is_sentinel:
+                parts += [self._sentinel_names[number] for number in group]
+            else:
+                parts.append(self.processor.decode([number for number in group if number < self.vocab_size]))
+        return " ".join(filter(None, parts))
 
-    def fold(self, character: str) -> str:
-        return self.text(self.ids(character)).strip()
+    def pipeline(self) -> Pipeline:
+        """This model as a tokenizer.json, with the padding, end and unknown tokens as its special ones."""
+        pipeline = pipelines.from_sentence_piece(self.proto())
+        names = [self.processor.id_to_piece(number) for number in (self.pad_id, self.end_id, self.unknown_id)]
+        pipelines.add_tokens(pipeline, [pipelines.added_token(name, special=True) for name in names])
+        pipelines.set_wrapping(pipeline, [], names[1])
+        return pipeline
+
+    def extended(self, characters: Sequence[str], tokens: Sequence[str], sentinels: bool) -> TokenizerJson:
+        """SentencePiece cannot keep line breaks or read control tokens in a text, so this gives a tokenizer.json."""
+        pipeline = self.pipeline()
+        vocab = pipeline["model"]["vocab"]
+        for name, number in self.sentinels.items():
+            if number < self.vocab_size and isinstance(vocab, list):
+                vocab[number][0] = name
+            elif number < self.vocab_size:
+                vocab[name] = vocab.pop(self.processor.id_to_piece(number))
+        by_id = sorted(self.sentinels, key=self.sentinels.__getitem__)
+        pipelines.add_tokens(pipeline, [pipelines.added_token(name, special=True) for name in by_id])
+        converted = TokenizerJson.of(pipeline, self.options.model_copy(update={"pad_id": self.pad_id}))
+        return converted.extended(characters, tokens, sentinels)
 
     @classmethod
     def train(cls, texts: Iterable[str], vocab_size: int) -> "SentencePiece":
@@ -75,26 +110,5 @@ class SentencePiece(Tokenizer):
     def with_sentinels(self) -> "SentencePiece":
         proto = self.proto()
         for number in reversed(range(SENTINELS)):
-            proto.pieces.add(piece=f"{WORD_START}<extra_id_{number}>", score=0, type=ModelProto.SentencePiece.CONTROL)
-        return SentencePiece(proto.SerializeToString())
-
-    @classmethod
-    def from_tokenizer_json(cls, saved: dict[str, Any]) -> "SentencePiece":
-        """Transformers 5 saves a tokenizer only in this form, which holds all that the SentencePiece file did."""
-        model, kinds = saved["model"], ModelProto.SentencePiece
-        if model["type"] != "Unigram":
-            raise UserError(f"tokenizer.json holds a {model['type']} tokenizer, and T5's is Unigram.")
-        proto = ModelProto()
-        vocab = model["vocab"]
-        while re.fullmatch(r"<extra_id_\d+>", vocab[-1][0]):
-            vocab.pop()
-        for number, (piece, score) in enumerate(vocab):
-            kind = kinds.CONTROL if piece in ("<pad>", "</s>") else kinds.NORMAL
-            kind = kinds.BYTE if model.get("byte_fallback") and re.fullmatch("<0x[0-9A-F]{2}>", piece) else kind
-            proto.pieces.add(piece=piece, score=score, type=kinds.UNKNOWN if number == model["unk_id"] else kind)
-        proto.trainer_spec.byte_fallback = bool(model.get("byte_fallback"))
-        normalizer = saved.get("normalizer") or {}
-        for step in normalizer.get("normalizers", [normalizer]):
-            if step.get("precompiled_charsmap"):
-                proto.normalizer_spec.precompiled_charsmap = base64.b64decode(step["precompiled_charsmap"])
-        return cls(proto.SerializeToString())
+            proto.pieces.add(piece=WORD_START + sentinel_name(number), score=0, type=ModelProto.SentencePiece.CONTROL)
+        return SentencePiece(proto.SerializeToString(), self.options)
