@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Any
 
 from benchmarks.harness import serve
-from t5_finetune.feed.updates import batched
+from t5_finetune.feed.examples import batched
 from t5_finetune.settings.data import Reading
 from t5_finetune.text.reading.pairs import PairFile
 

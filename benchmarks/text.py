@@ -18,7 +18,7 @@ from benchmarks.workloads import wikipedia
 from t5_finetune import load_pairs, load_tokenizer, pseudo_summaries
 from t5_finetune.feed.corpus_feed import Objective, _tasks
 from t5_finetune.feed.encoded import Encoder
-from t5_finetune.feed.updates import batched
+from t5_finetune.feed.examples import batched
 from t5_finetune.text.pseudo_summary import _chunks
 from t5_finetune.text.tokenizers.base import Tokenizer
 

@@ -10,6 +10,7 @@ from typing import Any
 _HOMES = {
     "DataGenerator": "feed.generator",
     "UserError": "errors",
+    "adapt_tokenizer": "text.tokenizers.adapt",
     "build_model": "training.builder",
     "load_model": "training.builder",
     "load_pairs": "text.reading.pairs",
@@ -17,6 +18,10 @@ _HOMES = {
     "pseudo_summaries": "text.pseudo_summary",
     "score": "text.scores",
 }
+_JOBS = (
+    "finetune pretrain generate evaluate inspect compare write_pseudo_summaries prune_vocab transfer_vocab export probe"
+)
+_HOMES |= dict.fromkeys(_JOBS.split(), "jobs.functions")
 __all__ = list(_HOMES)
 
 

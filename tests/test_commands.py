@@ -126,7 +126,7 @@ def test_the_pretraining_demo_learns(tmp_path):
     done = subprocess.run([sys.executable, ROOT / "train.py"], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0 and "this is the demo" in done.stderr, done.stderr
     lines = [line for line in read_lines(next(tmp_path.glob("checkpoints/*/metrics.jsonl"))) if "valid_loss" in line]
-    assert lines[-1]["valid_loss"] < lines[0]["valid_loss"] - 0.3 and lines[-1]["valid_accuracy"] > 0
+    assert lines[-1]["valid_loss"] < lines[0]["valid_loss"] - 0.3 and lines[-1]["valid_token_accuracy"] > 0
 
 
 def test_probe_writes_the_fastest_choice_that_keeps_the_result(tmp_path, pieces, capsys):
@@ -159,8 +159,11 @@ def test_inspect_counts_and_tokenizes_only_once(tmp_path, words, capsys, monkeyp
     assert (found["rows"], found["duplicates"], found["valid"]["overlap"]) == (3, 1, 3)
     assert (found["source"]["cut"], found["source"]["unknown"], found["source"]["longest"]) == (1 / 3, 1 / 17, 7)
     assert "line 3" in found["notes"][0]
-    monkeypatch.setattr("t5_finetune.text.tokenizers.word_piece.WordPiece.ids", None)
-    assert call(*arguments) == 0 and json.loads(capsys.readouterr().out)["source"] == found["source"]
+    with monkeypatch.context() as patch:
+        patch.setattr(type(words), "ids_of_all", None)
+        assert call(*arguments) == 0 and json.loads(capsys.readouterr().out)["source"] == found["source"]
+        with pytest.raises(TypeError):  # so the file would have been tokenized by that method
+            call(*arguments, "--prefix", "another key")
     assert call("inspect", tmp_path / "a.tsv") == 0 and "characters: mean 7, longest 9" in capsys.readouterr().out
 
 
@@ -226,7 +229,7 @@ def test_shipped_configs_are_valid(path):
 def test_best_patience_and_target_follow_any_figure():
     figures = [(0, 0.1, 99), (10, 3.0, 20), (20, 2.0, 30), (30, 1.5, 25), (40, 1.7, 24)]
     lines = [{"step": s, "valid_loss": loss, "valid_bleu": bleu, "elapsed": 6.0 * s} for s, loss, bleu in figures]
-    assert [history.best(lines, Running(best_by=name))["step"] for name in ("bleu", "loss")] == [20, 30]
+    assert [history.best(lines, name)["step"] for name in ("bleu", "loss")] == [20, 30]
     assert "early" in history.reason_to_stop(lines, Running(best_by="bleu", patience=2))
     assert history.reason_to_stop(lines, Running(best_by="loss", patience=2, target=1.4)) is None
     assert "step 30, after 0:03:00" in history.reason_to_stop(lines, Running(best_by="loss", target=1.6))

@@ -36,7 +36,9 @@ def job(model):
         data = ["--train", DEMO / "train.tsv", "--valid", DEMO / "valid.tsv", "--max-source-length", 24]
         recipe = ["--batch-size", 4, "--epochs", 2, "--learning-rate", 0.01, "--schedule", "linear"]
         rest = ["--optimizer", "adam-mini", "--precision", "float32", "--log-every", 1, "--save-every", 2]
-        return [str(word) for word in ["finetune", "--model", model, *data, *recipe, *rest, "--output", output, *more]]
+        words = ["--model", model, *data, *recipe, *rest, "--output", output]
+        flags = [(flag, value) for flag, value in zip(words[::2], words[1::2], strict=True) if flag not in more]
+        return ["finetune", *(str(word) for flag in flags for word in flag), *map(str, more)]
 
     return arguments
 
@@ -164,7 +166,7 @@ def test_a_loss_that_stays_infinite_stops_the_run_and_reaches_no_checkpoint(job,
 
 
 def test_the_checkpoint_is_saved_before_it_is_scored(job, tmp_path, monkeypatch):
-    monkeypatch.setattr("t5_finetune.runs.run.score", None)
+    monkeypatch.setattr("t5_finetune.runs.validation.score", None)
     with pytest.raises(TypeError):
         run(job(tmp_path, "--validate-every", 1))
     assert json.loads((tmp_path / "last/state.json").read_text())["step"] == 1

@@ -102,7 +102,8 @@ def test_files_folders_globs_and_gzip_stream_from_any_window(corpus, tmp_path):
         assert [w.documents for w in corpus.windows(1500, None, window.place)] == [
             w.documents for w in windows[number:]
         ]
-    assert Corpus([str(tmp_path / "**/*.txt*")], CorpusReading()).files == corpus.files[1:]
+    globbed = Corpus([str(tmp_path / "**/*.txt*")], CorpusReading())
+    assert [file.path.name for file in globbed.files] == ["b.txt", "c.txt.gz"]
     (tmp_path / "a.jsonl").write_text('{"text": "one"}\n{"text"\n')
     with pytest.raises(UserError, match=r"a.jsonl, line 2"):
         list(corpus.windows(1500))
@@ -130,7 +131,7 @@ def test_an_epoch_is_the_shuffled_corpus_without_validation_and_resumes_anywhere
 
 
 def test_the_command_writes_the_pairs_in_order_with_workers_too(tmp_path, monkeypatch):
-    monkeypatch.setattr("t5_finetune.jobs.data.TASK_CHARACTERS", 500)
+    monkeypatch.setattr("t5_finetune.jobs.pseudo_summaries.TASK_CHARACTERS", 500)
     monkeypatch.setattr(corpus_feed, "TASK_CHARACTERS", 500)
     arguments = ["pseudo-summaries", "--corpus", str(DEMO / "corpus.txt"), "--output", str(tmp_path / "pairs.jsonl")]
     assert run([*arguments, "--workers", "2"]) == 0

@@ -94,7 +94,7 @@ def test_parquet_and_workbooks(tmp_path):
     assert load_pairs(tmp_path / "a.xlsx") == [*PAIRS, ("a year", "2024")]
     book.copy_worksheet(sheet)
     book.save(tmp_path / "a.xlsx")
-    with pytest.raises(UserError, match="--sheet"):
+    with pytest.raises(UserError, match="sheet="):
         load_pairs(tmp_path / "a.xlsx")
     assert load_pairs(tmp_path / "a.xlsx", sheet="data")[:5] == PAIRS
 
@@ -102,7 +102,8 @@ def test_parquet_and_workbooks(tmp_path):
 def test_lists_of_sentences_and_of_references(tmp_path):
     rows = [{"source": ["One.", "Two."], "target": ["a", "b"]}, {"source": ["一句。", "两句。"], "target": 1.5}]
     (tmp_path / "a.jsonl").write_text(json_lines(rows).replace("1.5", "1.50"))
-    assert list(PairFile(tmp_path / "a.jsonl", Reading())) == [("One. Two.", ("a", "b")), ("一句。两句。", ("1.50",))]
+    found = [record[:2] for record in PairFile(tmp_path / "a.jsonl", Reading())]
+    assert found == [("One. Two.", ("a", "b")), ("一句。两句。", ("1.50",))]
 
 
 @pytest.mark.parametrize(
@@ -125,12 +126,12 @@ def test_quotes_that_a_script_wrote_stay_text(read, cells):
         ("a.tsv", "t\twords\nt\twords\nt\tsou\trce\n", "line 3: 3 cells where 2"),
         ("a.tsv", "t\twords\nlonely\nt\tsource\n", "line 2: 1 cell where 2"),
         ("a.csv", 'source,target\nx,y\n"open,y\nx,y\n', "line 3: a quoted cell"),
-        ("a.tsv", 't\t"say ""x"""\nt\t"y" said\n', "--quotes"),
+        ("a.tsv", 't\t"say ""x"""\nt\t"y" said\n', "quotes='literal'"),
         ("a.jsonl", '{"source": "x", "target": "y"}\n{"source": "x"}\n', 'line 2: "target" is missing'),
         ("a.jsonl", '{"source": "x", "target": "y"}\n\n{"source": \n', "line 3: not valid JSON"),
-        ("a.jsonl", '{"source": {"a": 1}, "target": "y"}\n', "line 1: a cell holds a dict"),
+        ("a.jsonl", '{"source": [["a"]], "target": "y"}\n', "line 1: a cell holds a list"),
         ("a.jsonl", '{"source": "\\ud800", "target": "y"}\n', "line 1: .*surrogate"),
-        ("a.json", '[\n{"source": "x", "target": "y"},\n', "not closed"),
+        ("a.json", '[\n{"source": "x", "target": "y"},\n', "item 2: not valid JSON"),
         ("a.tsv", "", "no rows"),
         ("a.csv", "source,target\n", "no usable rows"),
         ("a.txt", "only one column\n", "one column"),
@@ -144,18 +145,22 @@ def test_what_is_malformed_or_ambiguous_is_named(read, name, content, message):
         read(name, content)
 
 
-def test_odd_utf_8_is_utf_8_and_bytes_that_fit_two_encodings_are_asked_about(read):
+def test_odd_utf_8_is_utf_8_and_an_uncertain_encoding_is_asked_about(read):
     assert read("a.tsv", "★☆\t★☆◆◇→←※ ①②③\n") == [("★☆◆◇→←※ ①②③", "★☆")]
     english = "A title\tThe model’s output is “better” than it was, and it is longer than a title.\n".encode("gbk")
-    with pytest.raises(UserError, match=r"could be .*gb18030.*--encoding"):
+    with pytest.raises(UserError, match="encoding is uncertain"):
         read("a.tsv", english)
     assert "“better”" in read("a.tsv", english, encoding="gbk")[0][0]
 
 
 def test_one_damaged_byte_does_not_turn_chinese_into_another_encoding(read):
     data = TEXTS["a.tsv"].encode()
-    with pytest.raises(UserError, match="--encoding"):
-        read("a.tsv", data[:101] + b"\xff" + data[101:])
+    damaged = data[:101] + b"\xff" + data[101:]
+    with pytest.raises(UserError, match="encoding='utf-8' names their lines"):
+        read("a.tsv", damaged)
+    with pytest.raises(UserError, match="line 2: some bytes are not text"):
+        read("a.tsv", damaged, encoding="utf-8")
+    assert read("a.tsv", damaged, encoding="utf-8", skip_bad_rows=True) == PAIRS[1:]
 
 
 @pytest.mark.parametrize(
@@ -192,7 +197,7 @@ def test_a_written_table_reads_back_or_asks(tmp_path_factory, pairs, delimiter):
     try:
         assert load_pairs(path, encoding="utf-8") == pairs
     except UserError as error:
-        assert delimiter == "\t" and "--quotes" in str(error)
+        assert delimiter == "\t" and "quotes=" in str(error)
         assert load_pairs(path, encoding="utf-8", quotes="spreadsheet") == pairs
 
 

@@ -29,8 +29,9 @@ def test_english_equals_rouge_score_and_sacrebleu_with_several_references():
     rows = [scorer.score_multi(*pair) for pair in zip(references, predictions, strict=True)]
     expected = {name: 100 * np.mean([row[name].fmeasure for row in rows]) for name in rows[0]}
     expected["bleu"] = sacrebleu.corpus_bleu(predictions, list(zip(*references, strict=True))).score
-    assert found.variant == "english" and found.values == pytest.approx(expected)
-    assert all(low < found.values[name] < high for name, (low, high) in found.intervals.items())
+    expected["chrf"] = sacrebleu.corpus_chrf(predictions, list(zip(*references, strict=True))).score
+    assert found.variant == "english" and {name: found.values[name] for name in expected} == pytest.approx(expected)
+    assert all(found.intervals[name][0] < value < found.intervals[name][1] for name, value in expected.items())
 
 
 def test_chinese_is_scored_by_character_and_other_alphabets_by_word():

@@ -1,16 +1,19 @@
 """The t5-finetune command."""
 
 import io
+import json
 import os
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from t5_finetune.cli.flags import parse
 from t5_finetune.console import printable, say
 from t5_finetune.errors import UserError
+from t5_finetune.files import json_lines
 from t5_finetune.jobs.catalog import JOBS
 from t5_finetune.settings.base import closest
+from t5_finetune.settings.jobs import Generate, PseudoSummaries
 from t5_finetune.signals import Stopped, stop_at_once
 
 
@@ -22,11 +25,35 @@ def _overview() -> str:
     return "\n".join([*lines, "", "Each command has its own --help."])
 
 
+def _print_predictions(rows: list[dict[str, Any]]) -> None:
+    """As plain text; or as JSON Lines, if they have columns to carry."""
+    for row in rows:
+        if set(row) - {"source", "prediction", "predictions"}:
+            sys.stdout.write(json_lines([row]))
+        else:
+            print(*row.get("predictions", [row["prediction"]]), sep="\n")
+    sys.stdout.flush()
+
+
+def _generate(settings: Generate) -> Any:
+    """The command reads standard input if it has no other, and prints predictions as they come."""
+    if not settings.text and settings.input is None:
+        if sys.stdin.isatty():
+            say("Type a text a line, then Ctrl-D.")
+        settings = settings.model_copy(update={"input": "-"})
+    return JOBS["generate"].run(settings, show=_print_predictions)
+
+
 def _run_job(name: str, arguments: list[str]) -> int:
     job = JOBS[name]
     settings = parse(f"t5-finetune {name}", job.settings, arguments)
-    result = job.run(settings)
-    if result is not None and (text := str(result)):
+    result = _generate(settings) if isinstance(settings, Generate) else job.run(settings)
+    if getattr(settings, "as_json", False):
+        print(json.dumps(result.as_dict(), indent=2, ensure_ascii=False))
+    elif isinstance(settings, PseudoSummaries) and not settings.output:
+        for source, target in result.pairs:
+            sys.stdout.write(json_lines([{"source": source, "target": target}]))
+    elif result is not None and (text := str(result)):
         print(printable(text))
     return getattr(result, "exit_code", 0)
 

@@ -17,9 +17,9 @@ import xxhash
 
 from t5_finetune.errors import UserError
 from t5_finetune.feed.encoded import Encoder
-from t5_finetune.feed.layout import Example, lengths_of
+from t5_finetune.feed.examples import Example, batched, lengths_of
 from t5_finetune.feed.survey import SIDES, length_figures
-from t5_finetune.feed.updates import Update, batched
+from t5_finetune.feed.updates import Update
 from t5_finetune.machine.cluster import Cluster
 from t5_finetune.text.pseudo_summary import pseudo_summaries
 from t5_finetune.text.reading.corpus import Corpus, Place
@@ -29,7 +29,7 @@ from t5_finetune.workers import default_workers, parallel_map
 WINDOW_CHARACTERS = 16_000_000
 TASK_CHARACTERS = 100_000
 GROUP_TASKS = 32
-_HELD_SHARE = 0.05
+_HELD_FRACTION = 0.05
 _HELD_EXAMPLES = 1000
 
 
@@ -64,7 +64,7 @@ class _Group(NamedTuple):
     epoch: int
     window: Place
     number: int
-    start: float  # shares of the epoch
+    start: float  # fractions of the epoch
     end: float
 
 
@@ -116,7 +116,7 @@ class CorpusFeed:
                 self.held.add(_hash(documents[index]))
                 self.validation += examples
                 whole += self._objective.examples([documents[index]], random, cut=False)[: len(examples)]
-                if len(self.held) >= _HELD_SHARE * len(documents) or len(self.validation) >= _HELD_EXAMPLES:
+                if len(self.held) >= _HELD_FRACTION * len(documents) or len(self.validation) >= _HELD_EXAMPLES:
                     break
         if not self.validation:
             raise UserError(
@@ -137,10 +137,10 @@ class CorpusFeed:
             seed = [self._seed, epoch, window.place.file, window.place.line]
             order = np.random.default_rng(seed).permutation(len(window.documents))
             tasks = _tasks([window.documents[i] for i in order if _hash(window.documents[i]) not in self.held])
-            shares = np.linspace(window.start, window.end, len(tasks) + 1).tolist()
+            fractions = np.linspace(window.start, window.end, len(tasks) + 1).tolist()
             for index in range(first_group * GROUP_TASKS, len(tasks)):
                 number = index // GROUP_TASKS
-                span = shares[number * GROUP_TASKS], shares[min((number + 1) * GROUP_TASKS, len(tasks))]
+                span = fractions[number * GROUP_TASKS], fractions[min((number + 1) * GROUP_TASKS, len(tasks))]
                 groups.append(_Group(epoch, window.place, number, *span))
                 yield tasks[index], [*seed, index]
             first_group = 0
@@ -152,14 +152,14 @@ class CorpusFeed:
             self._work(epoch, place, first_group, groups),
         )
         results = self._cluster.share(work, tasks) if self._cluster else work(tasks)
-        for group, own in groupby(results, lambda _: groups.popleft()):
-            examples = list(chain.from_iterable(map(_unpack, own)))
+        for group, packed in groupby(results, lambda _: groups.popleft()):
+            examples = list(chain.from_iterable(map(_unpack, packed)))
             order = np.random.default_rng([self._seed, epoch, group.window.line, group.number]).permutation(
                 len(examples)
             )
             for done in range(skip + 1, len(examples) + 1):
-                share = group.start + (group.end - group.start) * done / len(examples)
-                yield examples[order[done - 1]], [epoch, list(group.window), group.number, done], share
+                fraction = group.start + (group.end - group.start) * done / len(examples)
+                yield examples[order[done - 1]], [epoch, list(group.window), group.number, done], fraction
             skip = 0
 
     def updates(self, position: Any) -> Iterator[Update]:
@@ -171,10 +171,10 @@ class CorpusFeed:
                 raise UserError("The corpus is too small: once validation is held out, it gives no training pair.")
             for following in chain(batches, [None]):
                 assert batch is not None
-                _, after, share = batch[-1]
+                _, after, fraction = batch[-1]
                 if following is None:
                     yield Update([item[0] for item in batch], [epoch + 1, list(Place()), 0, 0], epoch + 1)
                 else:
-                    yield Update([item[0] for item in batch], after, epoch + min(share, 0.9999))
+                    yield Update([item[0] for item in batch], after, epoch + min(fraction, 0.9999))
                 batch = following
             place, group, skip = Place(), 0, 0

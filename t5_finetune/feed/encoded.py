@@ -1,11 +1,13 @@
-"""A pair file, checked and tokenized once, and kept on disk so that its size does not matter."""
+"""Pair files, checked and tokenized once, and kept on disk so that their size does not matter."""
 
 import json
 import os
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain
+from itertools import chain, groupby
 from pathlib import Path
 from typing import Self
 
@@ -14,18 +16,21 @@ import xxhash
 from filelock import FileLock
 
 from t5_finetune.console import say
-from t5_finetune.feed.layout import Example
+from t5_finetune.feed.examples import Example
 from t5_finetune.files import cache_folder, checksum, replacing_folder
 from t5_finetune.settings.data import Lengths
 from t5_finetune.text.reading.pairs import PairFile
 from t5_finetune.text.tokenizers.base import Tokenizer
 from t5_finetune.workers import default_workers, parallel_map
 
-_CACHE_VERSION = 1  # rises whenever a file could read or tokenize differently
+_CACHE_VERSION = 2  # rises whenever a file could read or tokenize differently
 _PARALLEL_BYTES = 20_000_000
 _CHUNK_CHARACTERS = 100_000
+_CACHED = ("ids", "facts", "notes.json")
 # For each pair: tokens kept, tokens before cutting, and unknown tokens, on each side; and hashes of its text.
 _FACTS = np.dtype([("kept", "i4", 2), ("whole", "i4", 2), ("unknown", "i4", 2), ("source", "u8"), ("pair", "u8")])
+
+Chunk = list[tuple[str, str]]
 
 
 @dataclass(frozen=True)
@@ -48,7 +53,14 @@ class Encoder:
         return np.uint16 if self.tokenizer.vocab_size < 2**16 else np.uint32
 
 
-def _encode(encoder: Encoder, pairs: list[tuple[str, str]]) -> tuple[bytes, bytes]:
+def _hashes(pairs: Chunk) -> tuple[list[int], list[int]]:
+    """Of each source, and of each pair."""
+    sources = [xxhash.xxh3_64_intdigest(source.encode()) for source, _ in pairs]
+    seeded = zip(pairs, sources, strict=True)
+    return sources, [xxhash.xxh3_64_intdigest(target.encode(), seed) for (_, target), seed in seeded]
+
+
+def _encode(encoder: Encoder, pairs: Chunk) -> tuple[bytes, bytes]:
     tokenizer = encoder.tokenizer
     facts, kept = np.zeros(len(pairs), _FACTS), []
     sides = [encoder.prefix + source for source, _ in pairs], [target for _, target in pairs]
@@ -59,14 +71,13 @@ def _encode(encoder: Encoder, pairs: list[tuple[str, str]]) -> tuple[bytes, byte
         rows = np.repeat(np.arange(len(pairs)), facts["whole"][:, side])
         facts["unknown"][:, side] = np.bincount(rows[np.concatenate(whole) == tokenizer.unknown_id], None, len(pairs))
     facts["whole"] += len(tokenizer.wrap([]))
-    facts["source"] = hashes = [xxhash.xxh3_64_intdigest(source.encode()) for source, _ in pairs]
-    facts["pair"] = [xxhash.xxh3_64_intdigest(text.encode(), own) for text, own in zip(sides[1], hashes, strict=True)]
+    facts["source"], facts["pair"] = _hashes(pairs)
     return np.concatenate([*chain(*zip(*kept, strict=True))]).astype(encoder.dtype).tobytes(), facts.tobytes()
 
 
-def _chunks(file: PairFile) -> Iterator[list[tuple[str, str]]]:
+def _chunks(file: PairFile) -> Iterator[Chunk]:
     chunk, size = [], 0
-    for source, references in file:
+    for source, references, _ in file:
         chunk.append((source, references[0]))
         size += len(source) + len(references[0])
         if size > _CHUNK_CHARACTERS:
@@ -76,31 +87,54 @@ def _chunks(file: PairFile) -> Iterator[list[tuple[str, str]]]:
         yield chunk
 
 
-def _write(file: PairFile, encoder: Encoder, workers: int | None, folder: Path) -> None:
-    large = file.path.stat().st_size > _PARALLEL_BYTES / (4 if file.path.suffix in (".gz", ".parquet") else 1)
-    if large:
-        say(f"Checking and tokenizing {file.path.name}; later runs reuse the result.")
-    workers = (default_workers() if workers is None else workers) if large else 0
-    with (folder / "ids").open("wb") as ids, (folder / "facts").open("wb") as facts:
-        for chunk_ids, chunk_facts in parallel_map(partial(_encode, encoder), _chunks(file), workers):
-            ids.write(chunk_ids)
-            facts.write(chunk_facts)
-    (folder / "notes.json").write_text(json.dumps(file.left_out()))
+def fingerprint_of(file: PairFile) -> str:
+    """`EncodedPairs.fingerprint`, by a pass over the text."""
+    digest = xxhash.xxh3_64()
+    for chunk in _chunks(file):
+        digest.update(np.array(_hashes(chunk)[1], np.uint64).tobytes())
+    return digest.hexdigest()
+
+
+def _checksums(folder: Path) -> str:
+    return " ".join(checksum(folder / name) for name in _CACHED)
+
+
+def _is_whole(folder: Path) -> bool:
+    try:
+        return (folder / "checksums").read_bytes() == _checksums(folder).encode()
+    except OSError:
+        return False
+
+
+def _write(files: dict[Path, PairFile], encoder: Encoder, workers: int | None) -> None:
+    """One set of workers serves all the files, since each worker takes a second or more to start."""
+    is_large = sum(file.text_bytes for file in files.values()) > _PARALLEL_BYTES
+    if is_large:
+        say("Checking and tokenizing the data; later runs reuse the result.")
+    destinations: deque[Path] = deque()
+
+    def chunks() -> Iterator[Chunk]:
+        for folder, file in files.items():
+            for chunk in _chunks(file):
+                destinations.append(folder)
+                yield chunk
+
+    workers = default_workers() if workers is None else workers
+    with closing(parallel_map(partial(_encode, encoder), chunks(), workers if is_large else 0)) as results:
+        for folder, encoded in groupby(results, lambda _: destinations.popleft()):
+            with replacing_folder(folder) as new:
+                with (new / "ids").open("wb") as ids, (new / "facts").open("wb") as facts:
+                    for chunk_ids, chunk_facts in encoded:
+                        ids.write(chunk_ids)
+                        facts.write(chunk_facts)
+                (new / "notes.json").write_text(json.dumps(files[folder].left_out()))
+                (new / "checksums").write_text(_checksums(new))
 
 
 class EncodedPairs:
-    def __init__(self, file: PairFile, encoder: Encoder, workers: int | None = None) -> None:
+    def __init__(self, file: PairFile, encoder: Encoder, folder: Path) -> None:
+        """`encode_files` makes these."""
         self.file, self.encoder = file, encoder
-        tokenizer = encoder.tokenizer
-        key = [_CACHE_VERSION, file.path.name, checksum(file.path), file.options.model_dump(), tokenizer.fingerprint]
-        key += [encoder.prefix, encoder.max_source_length, encoder.max_target_length]
-        cache = cache_folder("tokens")
-        folder = cache / xxhash.xxh3_128_hexdigest(json.dumps(key).encode())
-        with FileLock(cache / f"{folder.name[:2]}.lock"):
-            if not (folder / "ids").exists():
-                with replacing_folder(folder) as new:
-                    _write(file, encoder, workers, new)
-            os.utime(folder)
         self.notes: list[str] = json.loads((folder / "notes.json").read_text())
         self.facts = np.fromfile(folder / "facts", _FACTS)
         self.lengths = self.facts["kept"]
@@ -118,3 +152,20 @@ class EncodedPairs:
     def fingerprint(self) -> str:
         """Of the pairs, not of the file: saving it again in another form leaves this as it is."""
         return xxhash.xxh3_64_hexdigest(self.facts["pair"].tobytes())
+
+
+def encode_files(files: Sequence[PairFile], encoder: Encoder, workers: int | None = None) -> list[EncodedPairs]:
+    """From the cache, where its checksums show that it is whole."""
+    cache = cache_folder("tokens")
+    encoding = [_CACHE_VERSION, encoder.tokenizer.fingerprint, encoder.prefix, *encoder.limits]
+    folders = [cache / xxhash.xxh3_128_hexdigest(json.dumps([file.key, *encoding]).encode()) for file in files]
+    with ExitStack() as locks:
+        for name in sorted({folder.name[:2] for folder in folders}):
+            locks.enter_context(FileLock(cache / f"{name}.lock"))
+        missing = {folder: file for folder, file in zip(folders, files, strict=True) if not _is_whole(folder)}
+        for folder in filter(Path.exists, missing):
+            say(f"The token cache of {missing[folder].name} is damaged, and is made again.")
+        _write(missing, encoder, workers)
+        for folder in folders:
+            os.utime(folder)
+        return [EncodedPairs(file, encoder, folder) for file, folder in zip(files, folders, strict=True)]

@@ -11,7 +11,7 @@ from t5_finetune.engines import choose_backend
 from t5_finetune.errors import UserError, reading
 from t5_finetune.feed.corpus_feed import TASK_CHARACTERS
 from t5_finetune.files import new_folder
-from t5_finetune.jobs.generate import with_flags
+from t5_finetune.jobs.predicting import with_flags
 from t5_finetune.jobs.session import demo_file
 from t5_finetune.settings.data import CorpusReading, Reading
 from t5_finetune.settings.jobs import Export, Prune, Transfer

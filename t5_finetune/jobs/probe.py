@@ -8,7 +8,7 @@ import numpy as np
 
 from t5_finetune.console import say
 from t5_finetune.errors import UserError
-from t5_finetune.feed.encoded import EncodedPairs, Encoder
+from t5_finetune.feed.encoded import Encoder, encode_files
 from t5_finetune.files import replace_text
 from t5_finetune.settings.base import flag
 from t5_finetune.settings.data import Reading
@@ -49,7 +49,7 @@ def _lengths(settings: Probe) -> np.ndarray:
         say("With no --train and tokenizer to go by, every example has the greatest lengths.")
         return np.array([[settings.max_source_length, settings.max_target_length]])
     encoder = Encoder.of(tokenizer, settings)
-    lengths = EncodedPairs(PairFile(settings.train, Reading.of(settings)), encoder).lengths
+    lengths = encode_files([PairFile(settings.train, Reading.of(settings))], encoder)[0].lengths
     return np.random.default_rng(0).permutation(lengths)[:50_000]
 
 

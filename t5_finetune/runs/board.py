@@ -1,6 +1,5 @@
 """TensorBoard logs. They mirror metrics.jsonl, so a resumed run writes them afresh and each step stands once."""
 
-import shutil
 import time
 from pathlib import Path
 
@@ -12,8 +11,9 @@ from t5_finetune.runs.folder import Line
 
 class Board:
     def __init__(self, folder: Path, lines: list[Line]) -> None:
-        shutil.rmtree(folder, ignore_errors=True)
-        folder.mkdir()
+        folder.mkdir(exist_ok=True)
+        for earlier in folder.glob("events.out.tfevents.*.run"):
+            earlier.unlink()
         self._path = folder / f"events.out.tfevents.{int(time.time())}.run"
         self._write([Event(wall_time=time.time(), file_version="brain.Event:2")])
         self.add(lines)
@@ -26,7 +26,10 @@ class Board:
     def add(self, lines: list[Line]) -> None:
         events = [Event(wall_time=time.time(), step=line["step"]) for line in lines]
         for event, line in zip(events, lines, strict=True):
-            for name, value in line.items():
+            tagged = {name.replace("valid_", "valid/"): value for name, value in line.items()}
+            for task, figures in line.get("tasks", {}).items():
+                tagged |= {f"valid/{task}/{name}": value for name, value in figures.items()}
+            for tag, value in tagged.items():
                 if isinstance(value, float):
-                    event.summary.value.add(tag=name.replace("valid_", "valid/"), simple_value=value)
+                    event.summary.value.add(tag=tag, simple_value=value)
         self._write(events)

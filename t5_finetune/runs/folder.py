@@ -3,19 +3,62 @@
 import json
 import os
 import shutil
+from contextlib import suppress
+from itertools import count
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
 from filelock import FileLock, Timeout
 
-from t5_finetune.console import excerpt, say
+from t5_finetune.console import say
 from t5_finetune.errors import UserError
 from t5_finetune.files import replace_text, replacing_folder
+from t5_finetune.runs.record import RunRecord
 from t5_finetune.weights import native
 from t5_finetune.weights.checkpoint import Checkpoint, Tensors
 
 Line = dict[str, Any]
+_OPTIMIZER, _STATE = "optimizer.safetensors", "state.json"
+_RENAMED = {"accuracy": "token_accuracy", "valid_accuracy": "valid_token_accuracy"}  # since format version 1
+
+
+def with_current_names(figures: Line) -> Line:
+    return {_RENAMED.get(name, name): value for name, value in figures.items()}
+
+
+def read_rows(path: Path) -> list[Line]:
+    """The whole lines of a JSON Lines file of ours. A power cut can leave zeros or scraps at its end."""
+    rows = []
+    for line in path.read_bytes().split(b"\n")[:-1] if path.exists() else ():
+        with suppress(ValueError):
+            rows.append(json.loads(line))
+    return rows
+
+
+def _written_by_us(checkpoint: Path) -> set[str]:
+    try:
+        listed = set(json.loads((checkpoint / native.MANIFEST).read_bytes())["checksums"])
+    except (OSError, ValueError, LookupError, TypeError):
+        listed = {_OPTIMIZER, _STATE, *native.FILE_NAMES}
+    return {native.MANIFEST, *listed}
+
+
+def _move_users_files(checkpoint: Path, heir: Path) -> None:
+    """What a user has put beside a checkpoint's files, such as an export, goes on to the folder that follows it."""
+    if not checkpoint.is_dir() or checkpoint.is_symlink():
+        return
+    ours = _written_by_us(checkpoint)
+    for entry in [entry for entry in checkpoint.iterdir() if entry.name not in ours]:
+        names = (f"{entry.name}.{number}" if number else entry.name for number in count())
+        entry.rename(next(heir / name for name in names if not os.path.lexists(heir / name)))
+
+
+def _retire(checkpoint: Path, heir: Path) -> None:
+    _move_users_files(checkpoint, heir)
+    if checkpoint.is_symlink():
+        checkpoint.unlink()
+    shutil.rmtree(checkpoint, ignore_errors=True)
 
 
 class RunFolder:
@@ -24,13 +67,17 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.last, self.previous, self.best = path / "last", path / "previous", path / "best"
-        self._record, self._metrics = path / "run.json", path / "metrics.jsonl"
+        self.report, self.test = path / "report.html", path / "test.json"
+        self.predictions, self.first_predictions = path / "predictions.jsonl", path / "predictions_before.jsonl"
+        self.best_predictions, self.test_predictions = path / "best_predictions.jsonl", path / "test_predictions.jsonl"
+        self._metrics, self._old_best = path / "metrics.jsonl", path / ".best.old"
         self._lock = FileLock(path / ".lock")
         self.lines: list[Line] = []
 
     def __enter__(self) -> Self:
+        self._is_new = not self.path.exists()
         self.path.mkdir(parents=True, exist_ok=True)
-        if not self._record.exists() and any(not entry.name.startswith(".") for entry in self.path.iterdir()):
+        if not RunRecord.read(self.path) and any(not entry.name.startswith(".") for entry in self.path.iterdir()):
             raise UserError(f"{self.path} holds files that are not a run's. Name a new or empty folder with --output.")
         try:
             self._lock.acquire(timeout=0)
@@ -40,8 +87,15 @@ class RunFolder:
 
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
         self._lock.release()
-        if {entry.name for entry in self.path.iterdir()} <= {".lock"}:
+        if self._is_new and {entry.name for entry in self.path.iterdir()} <= {".lock"}:
             shutil.rmtree(self.path, ignore_errors=True)
+
+    def record(self) -> RunRecord | None:
+        """Of the run that there is to resume, if any."""
+        return RunRecord.read(self.path) if self.last.exists() or self.previous.exists() else None
+
+    def read_metrics(self) -> list[Line]:
+        return [with_current_names(line) for line in read_rows(self._metrics)]
 
     def latest(self) -> Path | None:
         """The newest checkpoint that is whole. Nothing is changed."""
@@ -55,38 +109,24 @@ class RunFolder:
                 if problems:
                     say(f"{problems[0]} Going on from the checkpoint before it.")
                 return folder
-        if problems or self.best.exists():
+        # A best/ from before the first update holds nothing that starting again would lose.
+        validated = [line["step"] for line in self.read_metrics() if "valid_loss" in line]
+        if problems or (self.best.exists() and (not self._metrics.exists() or any(validated))):
             problem = " ".join(problems) or f"{self.last} is missing."
             raise UserError(f"{problem} There is no whole checkpoint to resume from. Name another --output.")
         return None
 
-    def claim(self, identity: dict[str, Any], checkpoint: Path | None) -> dict[str, Any] | None:
-        """Make this run's the folder, and take it back to `checkpoint`, whose saved progress is returned."""
-        if checkpoint is None:
-            record: dict[str, Any] = {"format_version": native.FORMAT_VERSION, "identity": identity}
-            replace_text(self._record, json.dumps(record, indent=2, ensure_ascii=False))
-            replace_text(self._metrics, "")
-            return None
-        record = native.read_json(self._record)
-        native.check_version(record, self._record)
-        before = record["identity"]
-        if changed := [name for name in identity if before.get(name, identity[name]) != identity[name]]:
-            changes = "; ".join(f"{name} was {before.get(name)!r} and is now {identity[name]!r}" for name in changed)
-            raise UserError(
-                f"{self.path} holds a different run: {excerpt(changes, 400)}. Repeat its command to resume it, or "
-                "name another --output."
-            )
-        if checkpoint != self.last:
-            shutil.rmtree(self.last, ignore_errors=True)
+    def go_back_to(self, checkpoint: Path | None) -> None:
+        """Make `checkpoint` the last one, and drop the lines that were logged after it."""
+        if checkpoint and checkpoint != self.last:
+            _retire(self.last, heir=checkpoint)
             checkpoint.rename(self.last)
-        if not self.best.exists() and (interrupted := self.path / ".best.old").exists():
-            interrupted.rename(self.best)
-        progress = self.progress()
-        # Only a line with its end was written whole.
-        written = self._metrics.read_text(encoding="utf-8").split("\n")[:-1] if self._metrics.exists() else []
-        self.lines = [line for line in _parsed(written) if line["step"] <= progress["step"]]
+        if self._old_best.exists() and not self.best.exists():
+            self._old_best.rename(self.best)
+        _retire(self._old_best, heir=self.best)
+        step = self.progress()["step"] if checkpoint else -1
+        self.lines = [line for line in self.read_metrics() if line["step"] <= step]
         replace_text(self._metrics, "".join(json.dumps(line) + "\n" for line in self.lines))
-        return progress
 
     def log(self, line: Line) -> None:
         self.lines.append(line)
@@ -97,29 +137,20 @@ class RunFolder:
         with self._metrics.open("a") as file:
             os.fsync(file.fileno())
         if self.last.exists():  # so that there are never three on the disk
-            shutil.rmtree(self.previous, ignore_errors=True)
+            _retire(self.previous, heir=self.last)
         with replacing_folder(self.last, keep_as=self.previous) as folder:
-            native.write_tensors(optimizer, folder / "optimizer.safetensors")
-            (folder / "state.json").write_text(json.dumps(progress))
+            native.write_tensors(optimizer, folder / _OPTIMIZER)
+            (folder / _STATE).write_text(json.dumps(progress))
             native.write(checkpoint, folder)
+        _move_users_files(self.previous, heir=self.last)
 
     def save_best(self, checkpoint: Checkpoint) -> None:
-        with replacing_folder(self.best) as folder:
+        with replacing_folder(self.best, keep_as=self._old_best) as folder:
             native.write(checkpoint, folder)
+        _retire(self._old_best, heir=self.best)
 
     def progress(self) -> dict[str, Any]:
-        return native.read_json(self.last / "state.json")
+        return native.read_json(self.last / _STATE)
 
     def optimizer_state(self) -> Tensors:
-        return native.read_tensors(self.last / "optimizer.safetensors")
-
-
-def _parsed(lines: list[str]) -> list[Line]:
-    """A power cut can leave zeros or scraps after the last checkpoint's lines."""
-    parsed = []
-    for line in lines:
-        try:
-            parsed.append(json.loads(line))
-        except json.JSONDecodeError:
-            continue
-    return parsed
+        return native.read_tensors(self.last / _OPTIMIZER)

@@ -54,7 +54,7 @@ class Progress:
         """The window's figures, for the log. A new window begins."""
         line = {
             "loss": self._ratio("summed_loss", "target_tokens"),
-            "accuracy": self._ratio("correct", "target_tokens"),
+            "token_accuracy": self._ratio("correct", "target_tokens"),
             "learning_rate": last.metrics.learning_rate,
             "gradient_norm": last.metrics.gradient_norm if last.metrics.finite else None,
             "tokens_per_second": self._ratio("tokens", "seconds"),

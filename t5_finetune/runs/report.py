@@ -1,101 +1,83 @@
-"""report.html: one file, with no script and nothing to fetch."""
+"""report.html: a run at a glance."""
 
-import base64
-import io
 import json
-from collections.abc import Mapping
-from itertools import islice
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import jinja2
-from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter
-
-from t5_finetune.console import clock, excerpt
 from t5_finetune.files import replace_text
 from t5_finetune.runs import history
-from t5_finetune.runs.folder import Line, RunFolder
-from t5_finetune.settings.running import Running
+from t5_finetune.runs.folder import Line, RunFolder, read_rows, with_current_names
+from t5_finetune.runs.pages import curves, histogram, points, render
+from t5_finetune.runs.validation import Task
+from t5_finetune.text.labels import confusion
+from t5_finetune.text.scores import NAMES
 
-_SHOWN_ROWS = 10
-_MOST_POINTS = 500
-_SCORES = ("rouge1", "rouge2", "rougeL", "rougeLsum", "bleu")
-
-
-def _axes(label: str) -> Any:
-    axes: Any = Figure(figsize=(4.6, 2.7)).subplots(
-        gridspec_kw={"left": 0.13, "right": 0.98, "top": 0.96, "bottom": 0.17}
-    )
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.set_xlabel(label)
-    axes.xaxis.get_major_locator().set_params(integer=True)
-    return axes
+_SHOWN_ROWS = 10  # of each kind, divided among the tasks
+_SHOWN_VALIDATIONS = 20
 
 
-def _image(axes: Any) -> str:
-    svg = io.BytesIO()
-    axes.figure.savefig(svg, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
-    return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
+def _figures(line: Line) -> Line:
+    return {name.removeprefix("valid_"): value for name, value in line.items()}
 
 
-def _curves(lines: list[Line], names: Mapping[str, str]) -> str | None:
-    axes = _axes("step")
-    for name, label in names.items():
-        points = [(line["step"], line[name]) for line in lines if line.get(name) is not None]
-        if points := points[:: -(len(points) // _MOST_POINTS + 1)]:
-            axes.plot(*zip(*points, strict=True), "o-" if len(points) < 30 else "-", label=label, markersize=3)
-    if not axes.lines:
-        return None
-    if len(names) > 1:
-        axes.legend(frameon=False, fontsize=8)
+def _charts(lines: list[Line], tasks: Sequence[Task], about: dict[str, Any]) -> list[dict[str, Any]]:
+    if len(tasks) > 1:
+        scores = {f"{task.name} ({task.figure})": points(lines, "score", task.name) for task in tasks[:9]}
+        scores["mean"] = points(lines, "valid_score")
     else:
-        axes.set_ylim(0, 1.1 * axes.get_ylim()[1])
-        axes.yaxis.set_major_formatter(EngFormatter(sep=""))
-    return _image(axes)
+        names = ("exact", "f1") if tasks[0].has_labels else NAMES
+        scores = {name: points(lines, f"valid_{name}") for name in dict.fromkeys([*names, "custom"])}
+    accuracy = {"training": points(lines, "token_accuracy"), "validation": points(lines, "valid_token_accuracy")}
+    charts = [
+        curves("Loss", {"training": points(lines, "loss"), "validation": points(lines, "valid_loss")}),
+        curves("Validation scores", scores),
+        curves("Token accuracy", accuracy),
+        curves("Real tokens a second", {"": points(lines, "tokens_per_second")}, from_zero=True),
+    ]
+    for side, figures in about["lengths"].items():
+        title = f"{side.title()} lengths: {figures['cut']:.1%} are cut at {figures['limit']}"
+        charts.append(histogram(title, figures))
+    return [chart for chart in charts if chart]
 
 
-def _histogram(figures: dict[str, Any]) -> str:
-    axes = _axes("tokens")
-    axes.stairs(figures["histogram"]["counts"], figures["histogram"]["edges"], fill=True)
-    axes.yaxis.set_major_formatter(EngFormatter(sep=""))
-    axes.axvline(figures["limit"], color="C3", linestyle="--")
-    return _image(axes)
-
-
-def _rows(path: Path) -> list[dict[str, Any]]:
-    if not path.exists():
-        return []
-    with path.open(encoding="utf-8") as file:
-        return [json.loads(line) for line in islice(file, 20_000)]
-
-
-def write_report(folder: RunFolder, settings: Running, about: dict[str, Any], seconds: Mapping[str, float]) -> None:
-    lines, rows, test = folder.lines, _rows(folder.path / "predictions.jsonl"), folder.path / "test.json"
-    charts = {
-        "Loss": _curves(lines, {"loss": "training", "valid_loss": "validation"}),
-        "Validation scores": _curves(lines, {f"valid_{name}": name for name in _SCORES}),
-        "Token accuracy": _curves(lines, {"accuracy": "training", "valid_accuracy": "validation"}),
-        "Real tokens a second": _curves(lines, {"tokens_per_second": ""}),
+def _task_section(task: Task, rows: list[Line], count: int) -> dict[str, Any]:
+    figure = task.figure if task.figure in rows[0] else "rougeL"
+    predictions, references = [row["prediction"] for row in rows], [row["references"] for row in rows]
+    return {
+        "name": task.name,
+        "figure": figure,
+        "confusion": confusion(predictions, references) if task.has_labels else None,
+        "samples": {
+            "Predictions": rows[:: max(1, len(rows) // count)][:count],
+            "The worst predictions": sorted(rows, key=lambda row: row[figure])[:count],
+        },
     }
-    for side in ("source", "target"):
-        figures = about["data"][0][side]
-        charts[f"{side.title()} lengths: {figures['cut']:.1%} are cut at {figures['limit']}"] = _histogram(figures)
-    environment = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True)
-    environment.filters |= {"clock": clock, "excerpt": excerpt}
-    page = environment.get_template("report.html").render(
+
+
+def write_report(
+    folder: RunFolder, best_by: str | None, tasks: Sequence[Task], about: dict[str, Any], seconds: Mapping[str, float]
+) -> None:
+    lines, best = folder.lines, history.best(folder.lines, best_by)
+    validations = history.validations(lines)
+    shown = [line for line in validations if line in (validations[0], best, *validations[-_SHOWN_VALIDATIONS:])]
+    rows_are_the_bests = folder.best_predictions.exists()
+    rows = read_rows(folder.best_predictions if rows_are_the_bests else folder.predictions)
+    rows_by_task = [(task, [row for row in rows if len(tasks) == 1 or row.get("task") == task.name]) for task in tasks]
+    count = max(3, _SHOWN_ROWS // len(tasks))
+    page = render(
+        "report.html",
         name=folder.path.resolve().name,
         about=about,
         last=lines[-1] if lines else None,
-        best=history.best(lines, settings),
-        validations=[line for line in lines if "valid_loss" in line],
-        test=json.loads(test.read_text(encoding="utf-8")) if test.exists() else None,
-        scores=_SCORES,
-        charts={title: image for title, image in charts.items() if image},
+        best=best and _figures(best),
+        best_by=best_by,
+        fall=history.fall_from_the_start(lines, best_by),
+        validations=[_figures(line) for line in shown],
+        test=with_current_names(json.loads(folder.test.read_bytes())) if folder.test.exists() else None,
+        scores=[name for name in NAMES if any(f"valid_{name}" in line for line in shown)],
+        charts=_charts(lines, tasks, about),
         seconds=seconds,
-        samples={
-            "Predictions": rows[:: max(1, len(rows) // _SHOWN_ROWS)][:_SHOWN_ROWS],
-            "The worst predictions": sorted(rows, key=lambda row: row["rougeL"])[:_SHOWN_ROWS],
-        },
+        sections=[_task_section(task, found, count) for task, found in rows_by_task if found],
+        rows_from="best/" if rows_are_the_bests else "the latest validation",
     )
-    replace_text(folder.path / "report.html", page)
+    replace_text(folder.report, page)

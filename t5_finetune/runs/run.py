@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -20,42 +20,15 @@ from t5_finetune.runs.board import Board
 from t5_finetune.runs.folder import RunFolder
 from t5_finetune.runs.progress import Progress
 from t5_finetune.runs.report import write_report
+from t5_finetune.runs.validation import Validation, describe
 from t5_finetune.settings.running import Running
 from t5_finetune.signals import stop_afterwards, stop_at_once
-from t5_finetune.text.reading.pairs import Record
-from t5_finetune.text.scores import Scores, score
 from t5_finetune.training.result import InputFailed, Result
 
 if TYPE_CHECKING:
     from t5_finetune.training.keras_model import T5Model
 
 _REPORT_SECONDS = 120
-
-
-@dataclass(frozen=True)
-class Validation:
-    examples: Sequence[Example]
-    records: Sequence[Record] = ()  # if there are any, outputs are generated and scored
-    variant: str = "auto"
-
-
-def assess(
-    model: "T5Model", data: Validation, batch_size: int
-) -> tuple[dict[str, float], Scores | None, list[dict[str, Any]]]:
-    """The figures, their scores in full, and a row for each prediction."""
-    figures = model.predictor.loss(data.examples, batch_size)
-    if not data.records or not math.isfinite(figures["loss"]):
-        return figures, None, []
-    assert model.tokenizer is not None
-    sources, decoding = [record.source for record in data.records], model.decoding.changed({"outputs": 1})
-    generated = model.predictor.generate(sources, model.tokenizer, model.input_settings, decoding)
-    outputs = [best for best, *_ in generated.outputs]
-    scores = score(outputs, [record.references for record in data.records], data.variant)
-    rows = [
-        {"source": record.source, "references": record.references, "prediction": output, "rougeL": rouge}
-        for record, output, rouge in zip(data.records, outputs, scores.rows["rougeL"], strict=True)
-    ]
-    return figures | scores.values, scores, rows
 
 
 class Run:
@@ -71,22 +44,19 @@ class Run:
         """`about` is what the report says of the model and the data. `settings.epochs` is None for no limit."""
         self.folder, self.settings, self.feed, self.validation = folder, settings, feed, validation
         self.progress, self.about = progress, about
-        limits = [
-            settings.max_steps,
-            settings.epochs and feed.steps_per_epoch and settings.epochs * feed.steps_per_epoch,
-        ]
+        limits = [settings.max_steps, (settings.epochs or 0) * (feed.steps_per_epoch or 0)]
         self.total = min(filter(None, limits), default=None)
         self._saved = self._reported = time.monotonic()
         self._mark = time.perf_counter()
 
-    def _share_done(self, step: int, epochs: float) -> float:
+    def _fraction_done(self, step: int, epochs: float) -> float:
         settings = self.settings
         return max(step / (settings.max_steps or math.inf), epochs / (settings.epochs or math.inf))
 
     def _validates_after(self, step: int, update: Update) -> bool:
         epochs = update.epochs
         return (
-            self._share_done(step, epochs) >= 1
+            self._fraction_done(step, epochs) >= 1
             or epochs % 1 == 0
             or step % (self.settings.validate_every or math.inf) == 0
         )
@@ -94,11 +64,11 @@ class Run:
     def _validation_owed(self) -> bool:
         made = any(line["step"] == self.progress.step and "valid_loss" in line for line in self.folder.lines)
         return not made and (
-            self.progress.validation_due or self._share_done(self.progress.step, self.progress.epochs) >= 1
+            self.progress.validation_due or self._fraction_done(self.progress.step, self.progress.epochs) >= 1
         )
 
     def _ended(self) -> bool:
-        reached = self._share_done(self.progress.step, self.progress.epochs) >= 1
+        reached = self._fraction_done(self.progress.step, self.progress.epochs) >= 1
         return reached or history.reason_to_stop(self.folder.lines, self.settings) is not None
 
     @property
@@ -113,7 +83,7 @@ class Run:
     def _updates(self) -> Iterator[Update]:
         for step, update in enumerate(self.feed.updates(self.progress.position), self.progress.step + 1):
             yield update
-            if self._share_done(step, update.epochs) >= 1:
+            if self._fraction_done(step, update.epochs) >= 1:
                 return
 
     def _log(self, figures: dict[str, Any]) -> None:
@@ -146,30 +116,32 @@ class Run:
 
     def _validate(self) -> None:
         folder, step = self.folder, self.progress.step
-        figures, scores, rows = assess(self._model, self.validation, self.settings.batch_size)
-        if not math.isfinite(figures["loss"]):
+        found = self.validation.assess(self._model, self.settings.batch_size)
+        if not math.isfinite(found.figures["loss"]):
             raise UserError(f"The validation loss at step {step:,} is not finite. Try a lower --learning-rate.")
         self._spend("validating")
-        line: dict[str, Any] = {f"valid_{name}": value for name, value in figures.items()}
-        line |= {"elapsed": sum(self.progress.seconds.values())} | ({"variant": scores.variant} if scores else {})
-        leader = history.best([*folder.lines, {"step": step, **line}], self.settings)
+        figures = found.without_intervals().items()
+        line = {f"valid_{name}" if isinstance(value, float) else name: value for name, value in figures}
+        line["elapsed"] = sum(self.progress.seconds.values())
+        if not step:
+            line["saved"] = True
+        leader = history.best([*folder.lines, {"step": step, **line}], self.settings.best_by)
         is_best = leader is not None and leader["step"] == step
         # The line comes last: a run that dies before it validates again.
         if is_best:
             folder.save_best(self._model.checkpoint())
-        if rows:
-            replace_text(folder.path / ("predictions.jsonl" if step else "predictions_before.jsonl"), json_lines(rows))
+        if found.rows:
+            replace_text(folder.predictions if step else folder.first_predictions, json_lines(found.rows))
+        if found.rows and is_best:
+            replace_text(folder.best_predictions, json_lines(found.rows))
         self._log(line)
-        shown = f"  {scores}" if scores else f"  accuracy {figures['accuracy']:.3f}"
-        say(
-            f"Step {step:,}, epoch {self.progress.epochs:.3g}: "
-            f"validation loss {figures['loss']:.4f}{shown}{'  best' * is_best}"
-        )
+        described = describe(found.figures, "  best" if is_best else "")
+        say(f"Step {step:,}, epoch {self.progress.epochs:.3g}: validation {described}")
         self._spend("saving")
         self.report()
 
     def report(self) -> None:
-        write_report(self.folder, self.settings, self.about, self.progress.seconds)
+        write_report(self.folder, self.settings.best_by, self.validation.tasks, self.about, self.progress.seconds)
         self._reported = time.monotonic()
         self._spend("saving")
 
@@ -189,7 +161,7 @@ class Run:
             for result in results:
                 step, update = result.step, result.update
                 self._account(result, step == first_step)
-                bar.show(min(self._share_done(step, update.epochs), 1.0), progress.figures())
+                bar.show(min(self._fraction_done(step, update.epochs), 1.0), progress.figures())
                 validate = self._validates_after(step, update)
                 if result.paused and saves_after(step, update):
                     progress.validation_due = validate
@@ -212,10 +184,6 @@ class Run:
     def _begin(self, model: "T5Model") -> None:
         self._model, self._trainer = model, model.make_trainer()
         if self.progress.step:
-            saved = self.folder.optimizer_state()
-            with model.engine.scope():
-                for name, variable in model.optimizer.state.items():
-                    variable.assign(saved.pop(name))
             say(f"Resuming after step {self.progress.step:,}.")
 
     def _plan(self) -> None:
@@ -241,7 +209,8 @@ class Run:
                 if self._validates_after(result.step, result.update) and self._verdict():
                     return
 
-    def train(self, model: "T5Model") -> None:
+    def train(self, model: "T5Model", later: Sequence[Example] = ()) -> None:
+        """`later` are examples that must fit in memory after training, such as the test set's longest."""
         self._begin(model)
         progress, validation = self.progress, self.validation
         with self._writing():
@@ -252,9 +221,8 @@ class Run:
             if self._verdict():
                 return
             self._plan()
-            model.predictor.check_memory(
-                validation.examples, model.tokenizer, model.decoding if validation.records else None
-            )
+            decoding = model.decoding if validation.generates else None
+            model.predictor.check_memory([*validation.examples, *later], model.tokenizer, decoding)
             with Bar("Training") as bar, stop_afterwards() as signals:
                 try:
                     self._loop(signals, bar)

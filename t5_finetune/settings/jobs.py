@@ -1,58 +1,82 @@
 """Each job's settings. The first line of a class's docstring is its help."""
 
-from typing import Any, Literal
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
 
-from t5_finetune.settings.base import option
-from t5_finetune.settings.data import CorpusReading, Input, Lengths, Reading
+from pydantic import BeforeValidator
+
+from t5_finetune.settings.base import POSITIONAL, PYTHON_ONLY, Settings, option
+from t5_finetune.settings.data import CorpusReading, DataFile, Lengths, Prompt, Reading
 from t5_finetune.settings.decoding import Decoding
 from t5_finetune.settings.loading import Loading
 from t5_finetune.settings.running import Figure, Running, Variant
 from t5_finetune.settings.training import Building, Predicting
+from t5_finetune.settings.vocabulary import NewTokens
 
 DEFAULT_MODEL = "google/mt5-small"
 _REQUIRED: Any = ...
 _MODEL = "a Hub name, a folder or a weights file"
 _MODEL_OR_SIZE = f"{_MODEL}; or tiny, small or base, for random weights"
 _CORPUS = "JSON Lines or plain text: files, folders or globs, gzip too"
-_VARIANT = "how to score; auto goes by the references' script"
+_VARIANT = "how to score; auto goes by each row's script"
 _JSON = "print the result as JSON"
+_KEEP = "a column to copy into each prediction's line, such as an id; repeatable"
+_SCORER = "a function of a prediction and its list of references; its mean is the score named custom"
 
 
-class Finetune(Running, Lengths, Building, Reading, Decoding):
+def _paths_or_data(value: Any) -> list[Any]:
+    """A list of paths, or of the rows of data in memory; or a list of one DataFrame or data set."""
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+Corpora = Annotated[list[Any], BeforeValidator(_paths_or_data)]
+DataFiles = Annotated[list[DataFile], BeforeValidator(DataFile.list_from)]
+Scorer = Callable[[str, list[str]], float]
+
+
+class Finetune(Running, Lengths, NewTokens, Building, Reading, Decoding):
     """Fine-tune a model on pairs of texts. With no --train, run the demo."""
 
     model: str = option(DEFAULT_MODEL, _MODEL_OR_SIZE)
-    train: str | None = option(None, "the training pairs: TSV, CSV, JSON Lines, JSON, Parquet or xlsx")
-    valid: str | None = option(None, "the validation pairs (default: a seeded part of --train)")
-    test: str | None = option(None, "pairs to score once, with the best model")
+    train: DataFiles = option([], "the training pairs: TSV, CSV, JSON Lines, JSON, Parquet or xlsx; repeatable")
+    valid: DataFiles = option([], "the validation pairs; repeatable (default: a seeded part of --train)")
+    test: DataFiles = option([], "pairs to score once, with the best model; repeatable")
+    valid_source_column: str | None = option(None, "--source-column for --valid alone")
+    valid_target_column: list[str] = option([], "--target-column for --valid alone")
+    test_source_column: str | None = option(None, "--source-column for --test alone")
+    test_target_column: list[str] = option([], "--target-column for --test alone")
+    keep_column: list[str] = option([], _KEEP)
+    scorer: Scorer | None = option(None, _SCORER, **PYTHON_ONLY)
     variant: Variant = option("auto", _VARIANT)
     max_length: int = option(64, "the most tokens to generate (default: the longest training target)", ge=1, le=32768)
 
 
-class Pretrain(Running, Lengths, Building, CorpusReading):
+class Pretrain(Running, Lengths, NewTokens, Building, CorpusReading):
     """Pretrain on a corpus. With no --corpus, run the demo."""
 
     model: str = option(DEFAULT_MODEL, _MODEL_OR_SIZE)
-    corpus: list[str] = option([], _CORPUS)
+    corpus: Corpora = option([], _CORPUS)
     objective: Literal["pseudo-summary", "span-corruption"] = option("pseudo-summary", "T5-PEGASUS's task, or T5's")
     max_source_length: int = option(384, "tokens of a source that are kept", ge=8, le=32768)
-    best_by: Figure = option("loss", "loss or accuracy: the validation figure that chooses best/")
+    best_by: Figure | None = option("loss", "loss or token_accuracy: the validation figure that chooses best/")
     validate_every: int | None = option(1000, "validate after this many updates, as well as after each epoch", ge=1)
 
 
-class _Inference(Predicting, Input, Decoding, Reading):
+class _Inference(Predicting, Prompt, Decoding, Reading):
     """Predicting"""
 
     batch_size: int | None = option(None, "texts in one batch, over all devices (default: by device)", ge=1)
     seed: int = option(0, "seeds sampling", ge=0, lt=2**32)
+    task: str | None = option(None, "whose template to use, if the model learned several (default: the one that fits)")
 
 
 class Generate(_Inference):
-    """Write a title or summary for each text. Decoding flags default to those saved with the model."""
+    """Write the model's output for each text. Decoding flags default to those saved with the model."""
 
     model: str = option(_REQUIRED, _MODEL)
-    text: list[str] = option([], "the texts themselves", json_schema_extra={"positional": True})
-    input: str | None = option(None, "a file with a text a line, or a pair file (default: standard input)")
+    text: list[str] = option([], "the texts themselves", **POSITIONAL)
+    input: Any = option(None, "a file with a text a line, or a table (default: standard input)")
+    keep_column: list[str] = option([], _KEEP)
     output: str | None = option(None, "a JSON Lines file, which the same command goes on with (default: print)")
     overwrite: bool = option(False, "start --output afresh")
 
@@ -61,8 +85,9 @@ class Evaluate(_Inference):
     """Score a model, or a file of predictions, against references."""
 
     model: str | None = option(None, _MODEL)
-    predictions: str | None = option(None, "what `generate` wrote, or a text file with a prediction a line")
-    data: str = option(_REQUIRED, "the pairs")
+    predictions: Any = option(None, "what `generate` wrote, or a text file with a prediction a line")
+    data: Any = option(_REQUIRED, "the pairs")
+    scorer: Scorer | None = option(None, _SCORER, **PYTHON_ONLY)
     variant: Variant = option("auto", _VARIANT)
     as_json: bool = option(False, _JSON, validation_alias="json")
 
@@ -70,17 +95,26 @@ class Evaluate(_Inference):
 class Inspect(Lengths, Reading):
     """Show what a run would read from a file."""
 
-    file: str = option(_REQUIRED, "the pairs", json_schema_extra={"positional": True})
-    valid: str | None = option(None, "a second file, to check for overlap with the first")
+    file: Any = option(_REQUIRED, "the pairs", **POSITIONAL)
+    valid: Any = option(None, "a second file, to check for overlap with the first")
     model: str | None = option(None, "count in this model's tokens (default: in characters)")
     tokenizer: str | None = option(None, "count in this tokenizer's tokens")
+    as_json: bool = option(False, _JSON, validation_alias="json")
+
+
+class Compare(Settings):
+    """Put runs side by side: the settings that differ, curves, and scores against the first run's."""
+
+    runs: list[str] = option(_REQUIRED, "two or more run folders", min_length=2, **POSITIONAL)
+    output: str = option("comparison.html", "the page to write")
+    overwrite: bool = option(False, "replace --output, even if it is not an earlier comparison")
     as_json: bool = option(False, _JSON, validation_alias="json")
 
 
 class PseudoSummaries(CorpusReading):
     """Write the pairs that pretraining makes of a corpus."""
 
-    corpus: list[str] = option(_REQUIRED, _CORPUS)
+    corpus: Corpora = option(_REQUIRED, _CORPUS)
     output: str | None = option(None, "a JSON Lines file (default: print)")
     overwrite: bool = option(False, "replace --output")
     workers: int | None = option(None, "processes; 0 for none (default: one a core, to 16)", ge=0)
@@ -109,7 +143,7 @@ class Transfer(_Converting):
     vocab: str = option(_REQUIRED, "the new vocab.txt")
 
 
-class Export(_Converting, Input, Decoding, Reading):
+class Export(_Converting, Prompt, Decoding, Reading):
     """Write a model in another format. Decoding flags default to those saved with the model."""
 
     format: Literal["huggingface", "bert4keras", "saved-model"] = option(_REQUIRED, "the format")

@@ -119,3 +119,7 @@ def pseudo_summaries(document: str) -> list[tuple[str, str]]:
         if source and target:
             pairs.append((source, target) if len(source) >= len(target) else (target, source))
     return pairs
+
+
+def pairs_of_all(documents: Sequence[str]) -> list[tuple[str, str]]:
+    return [pair for document in documents for pair in pseudo_summaries(document)]

@@ -1,170 +1,330 @@
-"""Finds the header, and the source and target columns, from a file's first rows. It asks where it cannot tell."""
+"""Chooses the source and target columns from a table's first rows. It asks wherever a guess could be wrong."""
 
-import re
 import statistics
-import unicodedata
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 from t5_finetune.console import excerpt
 from t5_finetune.errors import UserError
 from t5_finetune.settings.data import Reading
-from t5_finetune.text.reading.table import Malformed, Row
+from t5_finetune.text.reading import names
+from t5_finetune.text.reading.header import find_header
+from t5_finetune.text.reading.table import (
+    BadRow,
+    Cells,
+    Column,
+    Malformed,
+    Row,
+    Table,
+    cell_at,
+    filled,
+    key_paths,
+    normalized,
+)
+from t5_finetune.text.scripts import is_unspaced, word_count
+from t5_finetune.text.template import Template, only_template
 
-_USUAL = {
-    "source": "source src content text article document input inputs body dialogue passage question source_text "
-    "input_text 正文 内容 原文 文本 文章 输入 內容 內文",
-    "target": "target tgt title summary highlights headline output outputs targets answer target_text "
-    "标题 摘要 题目 输出 目标 標題",
-}
-# An abstract is the source of a title, and the target of an article.
-_EITHER = {"abstract", "abst", "摘要"}
-_CLEARLY_LONGER = 1.2
+_TITLE_FRACTION = 1 / 3  # of its content's length, at most
+_PROSE_WORDS = 8
+_KEYWORD_WORDS = 3
 
 
 @dataclass(frozen=True)
 class Columns:
-    source: int | str
-    target: int | str | None  # None when only sources are read
+    sources: list[Column]
+    template: Template | None  # has a field for each of `sources`
+    wrapper: Template | None  # a model's template, whose own column this table lacks
+    targets: list[Column]  # empty when only sources are read
+    kept: dict[str, Column]
     width: int  # of rows that are lists
     header: list[str] | None
     starts_after: int  # the number of the header's row, or 0
+    optional: list[Column] = field(default_factory=list)  # keys that a record may lack
+    unused: list[Column] = field(default_factory=list)
+    decisions: list[str] = field(default_factory=list)
 
-    def name(self, column: Any) -> int | str:
-        return self.header[column] if self.header else column
-
-
-def fold(name: Any) -> str:
-    return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", str(name)).strip()).casefold()
-
-
-def filled(cells: list[Any]) -> list[int]:
-    return [index for index, cell in enumerate(cells) if cell is not None and str(cell).strip()]
+    def name(self, column: Column) -> Column:
+        return self.header[column] if self.header and isinstance(column, int) else column
 
 
-def _given(names: list[str], given: str, path: object) -> int:
-    matches = [i for i, name in enumerate(names) if name == given] or [
-        i for i, name in enumerate(names) if fold(name) == fold(given)
-    ]
-    if len(matches) == 1:
-        return matches[0]
-    if not matches and given.isdecimal() and int(given) < len(names):
-        return int(given)
-    raise UserError(f'{path} has {"several columns" if matches else "no column"} "{given}". {_listing(names)}')
+class Sample:
+    """A table's first rows that are not blank, and its columns' names."""
 
+    def __init__(self, rows: list[Row], table: Table, options: Reading) -> None:
+        self.table = table
+        records = [cells for _, cells in rows if isinstance(cells, dict)]
+        lists = [(number, cells) for number, cells in rows if isinstance(cells, list)]
+        if not records and not lists:
+            for number, cells in rows:
+                if isinstance(cells, Malformed):
+                    raise UserError(f"{table.name}, {table.unit} {number}: {cells.problem}.")
+            raise UserError(f"{table.name} has no rows.")
+        self.header: list[str] | None = None
+        self.starts_after, self.width, self.header_is_certain = 0, 0, True
+        self.rows: Sequence[Cells] = records
+        self.names: dict[Column, str] = {}
+        if len(records) >= len(lists):
+            spellings: dict[str, str] = {}
+            for path in dict.fromkeys(path for record in records for path in key_paths(record)):
+                spellings.setdefault(normalized(path), path)
+            self.names = {path: path for path in spellings.values()}
+            self.in_use = list(self.names)
+        else:
+            self._take_lists(lists, options)
 
-def _listing(names: list[str]) -> str:
-    if not any(names):
-        return f"It has no header, and {len(names)} columns, numbered from 0."
-    return "Its columns are " + ", ".join(f'"{excerpt(name, 30)}"' for name in names[:40] if name) + "."
+    def _take_lists(self, lists: list[tuple[int, list[Any]]], options: Reading) -> None:
+        rows = [cells for _, cells in lists]
+        asked = options.header or not (options.source_column or "0").isdecimal()
+        if found := find_header(rows, options) if self.table.may_have_header or asked else None:
+            self.header = [str(cell or "").strip() for cell in rows[found.place]]
+            self.starts_after, self.header_is_certain = lists[found.place][0], found.certain
+            rows = rows[found.place :]
+        self.width = len(self.header) if self.header else Counter(map(len, rows)).most_common(1)[0][0]
+        self.names = dict(enumerate(self.header or [""] * self.width))
+        self.in_use = [*sorted({index for cells in rows for index in filled(cells[: self.width])})]
+        self.rows = rows[1:] if self.header else rows
 
+    @property
+    def has_names(self) -> bool:
+        return any(self.names.values())
 
-def _by_name(
-    names: list[str], used: list[int], options: Reading, targets: bool, path: object, ask: str
-) -> dict[str, int]:
-    given = {"source": options.source_column, "target": options.target_column}
-    sides = ["source", "target"] if targets else ["source"]
-    chosen = {side: _given(names, name, path) for side in sides if (name := given[side]) is not None}
-    if len(set(chosen.values())) < len(chosen):
-        raise UserError("--source-column and --target-column name the same column.")
-    for side in sides:
-        if side in chosen:
-            continue
-        free = [index for index in used if index not in chosen.values()]
-        fits = [index for index in free if fold(names[index]) in {*_USUAL[side].split(), *_EITHER}]
-        other_side = "target" if side == "source" else "source"
-        if other_side not in chosen and not any(
-            fold(names[i]) in _USUAL[other_side].split() for i in set(free) - set(fits)
-        ):
-            fits = [index for index in fits if fold(names[index]) not in _EITHER] or fits
+    def label(self, column: Column) -> str:
+        """What the user would type for this column."""
+        return self.names[column] or str(column) if column in self.names else str(column)
+
+    def flag_value(self, column: Column) -> str:
+        return repr(self.label(column)) if self.names.get(column) else str(column)
+
+    def meaning(self, column: Column) -> str:
+        return normalized(self.label(column))
+
+    def listing(self) -> str:
+        if not self.has_names:
+            return f"It has no header, and {len(self.names)} columns, numbered from 0."
+        shown = [f'"{excerpt(name, 40)}"' for name in self.names.values() if name]
+        return f"Its columns are {', '.join(shown[:40])}."
+
+    def values(self, column: Column) -> list[Any]:
+        found = []
+        for cells in self.rows:
+            with suppress(BadRow):
+                found.append(cell_at(cells, column))
+        return [value for value in found if value not in (None, "", [])]
+
+    def texts(self, column: Column) -> list[str]:
+        return [" ".join(map(str, v)) if isinstance(v, list) else str(v).strip() for v in self.values(column)]
+
+    def mean_length(self, column: Column) -> float:
+        return statistics.fmean(map(len, self.texts(column) or [""]))
+
+    def matches(self, given: str) -> list[Column]:
+        exact = [column for column, name in self.names.items() if name == given]
+        if found := exact or [column for column, name in self.names.items() if normalized(name) == normalized(given)]:
+            return found
+        if given.isdecimal():
+            return list(self.names)[int(given) : int(given) + 1]
+        return [given] if not self.width and self.values(given) else []  # such as choices.0
+
+    def find(self, given: str) -> Column:
+        found = self.matches(given)
+        if len(found) != 1:
+            problem = "several columns" if found else "no column"
+            raise UserError(f'{self.table.name} has {problem} "{given}". {self.listing()}')
+        return found[0]
+
+    def named(self, usual: set[str], taken: Sequence[Column] = ()) -> list[Column]:
+        return [column for column in self.in_use if column not in taken and self.meaning(column) in usual]
+
+    def choices(self, flag: str, columns: Sequence[Column]) -> str:
+        return " or ".join(f"{flag} {self.flag_value(column)}" for column in columns[:6])
+
+    def pick(self, side: str, taken: Sequence[Column], other_is_known: bool, flag: str) -> Column | None:
+        """The column whose name says that it is the source, or the target."""
+        usual, others = (names.SOURCES, names.TARGETS) if side == "source" else (names.TARGETS, names.SOURCES)
+        fits = self.named(usual | names.EITHER, taken)
+        if not other_is_known and not self.named(others, [*taken, *fits]):
+            fits = [column for column in fits if self.meaning(column) not in names.EITHER] or fits
         if len(fits) > 1:
-            raise UserError(f"{path} has several columns that could be the {side}: {[names[i] for i in fits]}. {ask}")
-        # The column that is left over is taken only where its name is no evidence against it, as "id" would be.
-        if fits or (len(free) == 1 and (not any(names) or not targets or given[other_side] is not None)):
-            chosen[side] = (fits or free)[0]
-    return chosen
+            joined = f", or {self.template_flag(fits)} to use them all" if flag == "--source-column" else ""
+            raise UserError(
+                f"{self.table.name} has several columns that could be the {side}: {[self.label(c) for c in fits]}. "
+                f"Give {self.choices(flag, fits)}{joined}."
+            )
+        return fits[0] if fits else None
+
+    def template_flag(self, columns: Sequence[Column]) -> str:
+        in_order = [column for column in self.names if column in columns]
+        return "--source-template " + repr(" ".join(f"{{{self.label(column)}}}" for column in in_order))
 
 
-def _length(cell: Any) -> int:
-    return len(str(cell or "").strip())
-
-
-def _is_named(cells: list[Any], options: Reading) -> bool:
-    names = {name for usual in _USUAL.values() for name in usual.split()} | _EITHER
-    names |= {fold(name) for name in (options.source_column, options.target_column) if name and not name.isdecimal()}
-    usual = sum(fold(cells[index]) in names for index in filled(cells))
-    return usual >= min(2, len(filled(cells))) or (usual > 0 and all(_length(cell) <= 30 for cell in cells))
-
-
-def _looks_like_a_header(rows: list[list[Any]], width: int) -> bool:
-    """Short labels above a column whose every other cell is far longer."""
-    first, rest = rows[0], [row for row in rows[1:] if len(row) == width]
-    if len(rest) < 2 or len(first) != width or any(_length(cell) > 24 for cell in first):
+def _is_title_then_content(sample: Sample) -> bool:
+    if sample.has_names or len(sample.in_use) != 2 or not sample.table.may_be_titles:
         return False
-    shortest = [min((_length(row[i]) for row in rest if _length(row[i])), default=0) for i in range(width)]
-    return all(first[i] for i in range(width) if shortest[i]) and any(
-        shortest[i] > max(12, 3 * _length(first[i])) for i in range(width)
-    )
+    rows = [[str(cell_at(cells, column) or "").strip() for column in sample.in_use] for cells in sample.rows]
+    titles, contents = ([row[side] for row in rows if all(row)] for side in (0, 1))
+    title, content = " ".join(titles), " ".join(contents)
+    if not any(map(str.isalpha, title)) and len(set(titles)) > 2:  # ids
+        return False
+    if is_unspaced(title) != is_unspaced(content):  # Chinese has a third of the characters of its English translation
+        return word_count(title) <= _TITLE_FRACTION / 2 * word_count(content)
+    return sum(map(len, titles)) <= _TITLE_FRACTION * sum(map(len, contents))
 
 
-def _find_header(rows: list[tuple[int, list[Any]]], width: int, options: Reading) -> int | None:
-    """Its place in `rows`. Only titles and notes may stand above it: rows that fill fewer cells."""
-    if options.header is False:
-        return None
-    for place, (_, cells) in enumerate(rows[:20]):
-        count = len(filled(cells))
-        if (count > 1 or width == 1) and _is_named(cells, options):
-            return place
-        if count > width / 2:
-            if options.header or _looks_like_a_header([cells for _, cells in rows[place:]], len(cells)):
-                return place
-            break
-    return 0 if options.header else None
+def _question(sample: Sample, sources: list[Column], targets: list[Column]) -> UserError:
+    name, free = sample.table.name, [column for column in sample.in_use if column not in (*sources, *targets)]
+    if sources:
+        ask = f"Which is the target? Give {sample.choices('--target-column', free)}."
+    elif len(free) == 2 or targets:
+        ask = f"Which is the source? Give {sample.choices('--source-column', free)}."
+    else:
+        ask = "Give --source-column and --target-column: a name, or a number from 0."
+    if not sample.header_is_certain:
+        ask += " If the first row is data, give --no-header too, and the columns' numbers from 0."
+    return UserError(f"{name}: cannot tell which columns to read. {sample.listing()} {ask}")
 
 
-def _headerless_pair(rows: list[list[Any]], used: list[int], path: object) -> dict[str, int]:
-    first, second = (statistics.mean(_length(row[i]) for row in rows if len(row) > used[1]) for i in used)
-    if first > _CLEARLY_LONGER * second:
+def _known_layout(sample: Sample, taken: Sequence[Column]) -> Template | None:
+    for layout in names.LAYOUTS:
+        found = [sample.named({name}, taken) for name in layout.columns]
+        if all(found):
+            return Template(layout.template.format(*(f"{{{sample.label(columns[0])}}}" for columns in found)))
+    return None
+
+
+def _fitting_template(sample: Sample, saved: Mapping[str, str]) -> Template | None:
+    """Of a model's templates, the one whose columns the table has."""
+    fitting = {
+        task: text for task, text in saved.items() if all(sample.matches(name) for name in Template(text).fields)
+    }
+    return only_template(fitting if len(set(fitting.values())) > 1 else dict(list(fitting.items())[:1]))
+
+
+def _check_nothing_is_dropped(sample: Sample, sources: list[Column], unused: list[Column]) -> None:
+    """Ask about a column that is named as a part of the input, or holds about as much prose as the source."""
+    source_length = sum(map(sample.mean_length, sources))
+    dropped = []
+    for column in unused:
+        texts, meaning = sample.texts(column)[:50], sample.meaning(column).partition(".")[0]
+        if not texts or meaning in names.TARGETS:
+            continue
+        is_prose = statistics.median(map(word_count, texts)) >= _PROSE_WORDS
+        if meaning in names.PARTS_OF_THE_INPUT or (is_prose and 2 * sample.mean_length(column) >= source_length):
+            dropped.append(column)
+    if dropped:
+        without = sample.choices("--source-column", sources) if len(sources) == 1 else sample.template_flag(sources)
         raise UserError(
-            f"{path} has no header, so it would be read as title, then content; but its first column is the longer "
-            f"({first:.0f} characters against {second:.0f}). Which is the source? "
-            f"Give --source-column {used[0]} or --source-column {used[1]}."
+            f"{sample.table.name}: {[sample.label(column) for column in dropped]} may be part of the input. Give "
+            f"{sample.template_flag([*sources, *dropped])} to use it, or {without} to leave it out."
         )
-    return {"source": used[1], "target": used[0]}
+
+
+def _lists_of_targets(sample: Sample, column: Column, options: Reading) -> list[str]:
+    """Say what becomes of a target that is a list, or ask if its items look like keywords."""
+    lists = [value for value in sample.values(column) if isinstance(value, list) and len(value) > 1]
+    if not lists:
+        return []
+    if options.target_lists == "join":
+        return ["a target that is a list is joined with commas"]
+    meaning = sample.meaning(column)
+    are_short = statistics.median(word_count(str(item)) for items in lists for item in items) <= _KEYWORD_WORDS
+    may_be_keywords = meaning not in names.TARGETS or max(map(len, lists)) > 2
+    if not options.target_lists and are_short and may_be_keywords and meaning not in names.ANSWERS:
+        raise UserError(
+            f'{sample.table.name}: "{sample.label(column)}" holds lists of short items, such as '
+            f"{excerpt(str(lists[0]), 60)}. Give --target-lists join to learn to write them all, or "
+            "--target-lists references to train on the first and score against each."
+        )
+    return ["a target that is a list holds references: the first is trained on, and all are scored against"]
+
+
+def _complete(
+    sample: Sample, sources: list[Column], targets: list[Column], needs_targets: bool, was_told: bool
+) -> tuple[list[Column], list[Column]]:
+    """Find by name what the user did not give. `was_told` is whether the user named either side."""
+    if not sources:
+        found = sample.pick("source", targets, bool(targets), "--source-column")
+        sources = [] if found is None else [found]
+    if not targets and needs_targets:
+        found = sample.pick("target", sources, bool(sources), "--target-column")
+        targets = [] if found is None else [found]
+    if not sources and not targets and _is_title_then_content(sample):
+        return sample.in_use[1:], sample.in_use[:1]
+    # The column that is left over is taken only where its name is no evidence against it, as "id" would be.
+    free = [column for column in sample.in_use if column not in (*sources, *targets)]
+    if len(free) == 1 and (was_told or not sample.has_names or not needs_targets):
+        sources, targets = (sources, targets or free) if sources else (free, targets)
+    if needs_targets and len(sample.in_use) < 2:
+        raise UserError(
+            f"{sample.table.name} has one column, and pairs need two, divided by a tab, comma or semicolon."
+        )
+    if not sources or (needs_targets and not targets):
+        raise _question(sample, sources, targets)
+    return sources, targets
 
 
 def find_columns(
-    sample: list[Row], options: Reading, targets: bool, path: object, flag: str = "--source-column"
+    sample: Sample, options: Reading, needs_targets: bool, saved: Mapping[str, str], keep: Sequence[str]
 ) -> Columns:
-    """`sample` holds the first rows that are not blank. Without `targets`, only the source is looked for."""
-    ask = f"Give {flag}{' and --target-column' * targets}: a name, or a number from 0."
-    records = [cells for _, cells in sample if isinstance(cells, dict)]
-    rows = [(number, cells) for number, cells in sample if isinstance(cells, list)]
-    if not records and not rows:
-        problems = [f", line {number}: {cells.problem}" for number, cells in sample if isinstance(cells, Malformed)]
-        raise UserError(f"{path}{problems[0] if problems else ' has no rows'}.")
-    header, starts_after = None, 0
-    if len(records) >= len(rows):
-        names = list({fold(key): key for record in reversed(records) for key in record}.values())
-        used = list(range(len(names)))
-    else:
-        usual = Counter(len(filled(cells)) for _, cells in rows).most_common()
-        place = _find_header(rows, max(usual, key=lambda item: item[::-1])[0], options)
-        if place is not None:
-            starts_after, header = rows[place][0], [str(cell).strip() for cell in rows[place][1]]
-            rows = rows[place:]
-        width = len(header) if header else Counter(len(cells) for _, cells in rows).most_common(1)[0][0]
-        names = header or [""] * width
-        used = sorted({index for _, cells in rows for index in filled(cells[:width])})
-    chosen = _by_name(names, used, options, targets, path, ask)
-    if not chosen and not any(names) and len(used) == 2:
-        chosen = _headerless_pair([cells for _, cells in rows], used, path)
-    if targets and len(used) < 2:
-        raise UserError(f"{path} has one column, and pairs need two, divided by a tab, comma or semicolon.")
-    if "source" not in chosen or (targets and "target" not in chosen):
-        raise UserError(f"{path}: cannot tell which columns to read. {_listing(names)} {ask}")
-    keys: list[Any] = names if len(records) >= len(rows) else list(range(len(names)))
+    """`saved` holds a model's templates by task, which apply unless the user gives one."""
+    decisions: list[str] = []
+    targets = [sample.find(name) for name in options.target_column if needs_targets or sample.matches(name)]
+    template = Template(options.source_template) if options.source_template is not None else None
+    if not template and options.source_column is None and (template := _fitting_template(sample, saved)):
+        decisions.append("the template is the model's")
+    source_is_told = bool(template) or options.source_column is not None
+    layout = None if source_is_told else _known_layout(sample, targets)
+    wrapper = None
+    if saved and not template:
+        wrapper = only_template(saved)
+        if wrapper and len(wrapper.fields) > 1:
+            decisions.append(f"the model's template, {wrapper.text!r}, is not applied: these are not its columns")
+            wrapper = None
+    template = template or layout
+    given = template.fields if template else [] if options.source_column is None else [options.source_column]
+    sources = [sample.find(name) for name in given]
+    if set(sources) & set(targets):
+        raise UserError(f"{sample.table.name}: the source and the target name the same column.")
+    sources, targets = _complete(sample, sources, targets, needs_targets, source_is_told or bool(options.target_column))
+    if not sample.header_is_certain:
+        raise UserError(
+            f"{sample.table.name}: is {sample.table.unit} {sample.starts_after}, {sample.header}, a header or data? "
+            "Give --header or --no-header."
+        )
+    kept = {name: sample.find(name) for name in keep}
+    unused = [column for column in sample.in_use if column not in (*sources, *targets, *kept.values())]
+    if not source_is_told:
+        _check_nothing_is_dropped(sample, sources, unused)
+    if not needs_targets:
+        targets, unused = [], [*targets, *unused]
+    for column in targets:
+        decisions += _lists_of_targets(sample, column, options)
+    optional = sources[1:] if template and sample.meaning(sources[0]) == "instruction" else []
     return Columns(
-        keys[chosen["source"]], keys[chosen["target"]] if targets else None, len(names), header, starts_after
+        sources,
+        template,
+        wrapper,
+        targets,
+        kept,
+        sample.width,
+        sample.header,
+        sample.starts_after,
+        optional,
+        unused,
+        list(dict.fromkeys(decisions)),
     )
+
+
+def find_text_column(sample: Sample, given: str | None) -> Column:
+    """The column of a corpus that holds its documents."""
+    if given is not None:
+        return sample.find(given)
+    found = sample.pick("source", [], False, "--text-column")
+    if found is None and len(sample.in_use) != 1:
+        raise UserError(
+            f"{sample.table.name}: cannot tell which column holds the text. {sample.listing()} "
+            f"Give {sample.choices('--text-column', sample.in_use)}."
+        )
+    return sample.in_use[0] if found is None else found

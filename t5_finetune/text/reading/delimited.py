@@ -5,18 +5,20 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import islice
-from pathlib import Path
 
 from t5_finetune.errors import UserError
 from t5_finetune.settings.data import Reading
-from t5_finetune.text.reading.table import Malformed, Row
-from t5_finetune.text.reading.text_file import MAX_RECORD, lines, open_text, suffix, too_long
+from t5_finetune.text.reading.header import has_known_names
+from t5_finetune.text.reading.table import Malformed, Row, Table
+from t5_finetune.text.reading.text_file import MAX_RECORD, LocalFile, lines, open_text, suffix, too_long
 
+_NO_DELIMITER = "\0"
+_DELIMITER_NAMES = {"\t": "tabs", ",": "commas", ";": "semicolons"}
 _SAMPLE_LINES = 500
 _QUOTED_CELL = re.compile(r'"((?:[^"]++|"")*+)"')
 
 
-def _parse(text: Iterable[str], delimiter: str, quoted: bool, path: Path) -> Iterator[Row]:
+def _parse(text: Iterable[str], delimiter: str, quoted: bool, path: LocalFile) -> Iterator[Row]:
     if not quoted:
         yield from enumerate((line.removesuffix("\n").split(delimiter) for line in text), 1)
         return
@@ -43,21 +45,21 @@ def _fitting(widths: Counter[int]) -> int:
     return max((count for width, count in widths.items() if width > 1), default=0)
 
 
-def _delimiter(sample: list[str], path: Path) -> str:
+def _delimiter(sample: list[str], path: LocalFile) -> str:
     if sample and (declared := re.fullmatch(r"sep=(.)\n", sample[0])):
         return declared[1]
 
-    def share(delimiter: str) -> float:
+    def fraction(delimiter: str) -> float:
         readings = [_widths(_parse(sample, delimiter, quoted, path)) for quoted in (True, delimiter != "\t")]
         return max(_fitting(widths) / max(1, widths.total()) for widths in readings)
 
     # Text is full of commas but seldom has a tab, so tabs win unless the name says otherwise.
-    if suffix(path) != ".csv" and share("\t") >= 0.5:
+    if suffix(path.path) != ".csv" and fraction("\t") >= 0.5:
         return "\t"
-    return max("\t,;|", key=share)
+    return max("\t,;|", key=fraction)
 
 
-def _tabs_are_quoted(path: Path, encoding: str | None) -> bool:
+def _tabs_are_quoted(path: LocalFile, encoding: str) -> bool:
     """A spreadsheet quotes the cells that need it; a script that joins with tabs leaves quotes as text."""
     widths: Counter[int] = Counter()
     kinds: Counter[str] = Counter()
@@ -70,7 +72,9 @@ def _tabs_are_quoted(path: Path, encoding: str | None) -> bool:
                 for cell in line.removesuffix("\n").split("\t"):
                     if cell.startswith('"'):
                         whole = _QUOTED_CELL.fullmatch(cell)
-                        kind = "open" if not whole else "escaped" if '"' in whole[1] else "plain"
+                        kind = "open"
+                        if whole:
+                            kind = "escaped" if '"' in whole[1] else "plain"
                         kinds[kind] += 1
                         first_line.setdefault(kind, number)
         if not kinds["open"]:
@@ -91,19 +95,50 @@ def _tabs_are_quoted(path: Path, encoding: str | None) -> bool:
     return False
 
 
-class Delimited:
+def _is_one_column(sample: list[str], delimiter: str, path: LocalFile, options: Reading, needs_targets: bool) -> bool:
+    """Whether the delimiters in these lines are only the punctuation of a text a line."""
+    rows = [cells for _, cells in _parse(sample, delimiter, True, path) if isinstance(cells, list) and cells]
+    if any(len(cells) > 1 and has_known_names(cells, options) for cells in rows[:5]):
+        return False
+    if delimiter == "\t":
+        with_tabs = sum("\t" in line.strip() for line in sample)
+        return not needs_targets and 2 * with_tabs < len(rows)
+    if options.source_template or options.target_column or (options.source_column or "").isdecimal():
+        return False
+    text, widths = "".join(sample), Counter(map(len, rows))
+    if not re.search(rf"{re.escape(delimiter)}(?![ \n]|\d{{3}}\b)", text):  # as in prose, a space follows each
+        return not any(line.rstrip().endswith(delimiter) for line in sample[:1])
+    if needs_targets:
+        return False
+    return suffix(path.path) != ".csv" or _fitting(widths) < 0.9 * widths.total()
+
+
+def delimited_table(path: LocalFile, encoding: str, options: Reading, needs_targets: bool) -> Table:
     """The dialect is found once, since that may take a pass over the file."""
+    with open_text(path, encoding) as file:
+        sample = list(islice(lines(file, path), _SAMPLE_LINES))
+    delimiter, kind = _delimiter(sample, path), suffix(path.path)
+    if _is_one_column(sample, delimiter, path, options, needs_targets):
+        delimiter = _NO_DELIMITER
+    if options.quotes:
+        quoted = options.quotes == "spreadsheet"
+    elif delimiter == _NO_DELIMITER and kind != ".tsv":
+        quoted = kind == ".csv" and not _widths(_parse(sample, delimiter, True, path))[0]
+    else:
+        quoted = delimiter not in ("\t", _NO_DELIMITER) or _tabs_are_quoted(path, encoding)
 
-    def __init__(self, path: Path, options: Reading) -> None:
-        self._path = path
-        with open_text(path, options.encoding) as file:
-            self._encoding = file.encoding
-            self._delimiter = _delimiter(list(islice(lines(file, path), _SAMPLE_LINES)), path)
-        if options.quotes:
-            self._quoted = options.quotes == "spreadsheet"
-        else:
-            self._quoted = self._delimiter != "\t" or _tabs_are_quoted(path, self._encoding)
+    def rows() -> Iterator[Row]:
+        with open_text(path, encoding) as file:
+            yield from _parse(lines(file, path), delimiter, quoted, path)
 
-    def rows(self) -> Iterator[Row]:
-        with open_text(self._path, self._encoding) as file:
-            yield from _parse(lines(file, self._path), self._delimiter, self._quoted, self._path)
+    if delimiter == _NO_DELIMITER:
+        form = "one column, not divided at any mark"
+    else:
+        form = f"divided by {_DELIMITER_NAMES.get(delimiter, repr(delimiter))}"
+    return Table(
+        path.name,
+        rows,
+        decisions=[encoding, form, "spreadsheet quotes" if quoted else "quotes are text"],
+        may_have_header=delimiter != _NO_DELIMITER or kind in (".csv", ".tsv"),
+        may_be_titles=delimiter == "\t" or kind == ".csv",
+    )

@@ -1,0 +1,82 @@
+"""What the jobs that run a trained model do alike."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from t5_finetune.console import Bar, say
+from t5_finetune.engines import start_engine
+from t5_finetune.feed.examples import batched
+from t5_finetune.settings.data import Input, Prompt, Reading
+from t5_finetune.settings.decoding import Decoding
+from t5_finetune.settings.jobs import Evaluate, Export, Generate
+from t5_finetune.settings.training import Predicting
+from t5_finetune.signals import stop_afterwards
+from t5_finetune.text.reading.pairs import PairFile, Record, readable_again
+from t5_finetune.training.builder import place
+from t5_finetune.weights.checkpoint import Checkpoint
+from t5_finetune.weights.load import load_checkpoint, saved_settings
+
+Rows = list[dict[str, Any]]
+_WINDOW_BATCHES = 16  # are sorted by length together, and written together
+
+
+def with_flags(settings: Generate | Evaluate | Export) -> Checkpoint:
+    """The model, with the user's flags over its saved input and decoding settings."""
+    checkpoint = load_checkpoint(str(settings.model), settings)
+    input_settings = Input.parse(checkpoint.input.model_dump() | Prompt.given_in(settings))
+    return replace(checkpoint, input=input_settings, decoding=checkpoint.decoding.changed(Decoding.given_in(settings)))
+
+
+def saved_templates(settings: Generate | Evaluate) -> dict[str, str]:
+    saved = saved_settings(settings.model) if settings.model else None
+    return (saved[0] if saved else Input()).templates(settings.task)
+
+
+def open_data(data: Any, settings: Generate | Evaluate, targets: bool, keep: Sequence[str] = ()) -> PairFile:
+    """Read with the model's template, if it has one. How it is read is said."""
+    file = PairFile(readable_again(data), Reading.of(settings), targets, saved_templates(settings), keep)
+    say(file.describe())
+    return file
+
+
+def _row(record: Record, outputs: list[str]) -> dict[str, Any]:
+    row: dict[str, Any] = {"source": record.source, "prediction": outputs[0]}
+    if len(outputs) > 1:
+        row["predictions"] = outputs
+    return row | (record.kept or {})
+
+
+@dataclass
+class Cut:
+    """How many texts have met a length limit."""
+
+    sources: int = 0
+    outputs: int = 0
+
+
+def predictions(
+    checkpoint: Checkpoint, settings: Generate | Evaluate, records: Iterable[Record], first: int, total: int, cut: Cut
+) -> Iterator[Rows]:
+    """Rows in input order, a window at a time. Ctrl-C takes effect once the window in hand has been taken."""
+    tokenizer, decoding = checkpoint.need_tokenizer(), checkpoint.decoding
+    model = place(checkpoint, start_engine(settings), Predicting.of(settings))
+    size = settings.batch_size or model.predictor.batch_size(decoding)
+    with Bar("Generating") as bar:
+        for window in batched(records, _WINDOW_BATCHES * size):
+            with stop_afterwards():
+                texts = [record.source for record in window]
+                found = model.predictor.generate(
+                    texts, tokenizer, checkpoint.input, decoding, size, settings.seed, first
+                )
+                yield [_row(record, outputs) for record, outputs in zip(window, found.outputs, strict=True)]
+            first += len(window)
+            cut.sources += found.cut_sources
+            cut.outputs += found.cut_outputs
+            if total > len(window):
+                bar.show(first / total, f"{first:,} of {total:,}")
+    if cut.sources:
+        limit = checkpoint.input.max_source_length
+        say(f"{cut.sources:,} of {total:,} texts were cut at {limit} tokens (--max-source-length).")
+    if cut.outputs:
+        say(f"{cut.outputs:,} of {total:,} outputs reached the length limit and were cut there. Raise --max-length.")
