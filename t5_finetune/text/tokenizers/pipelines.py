@@ -46,10 +46,13 @@ def character_map(proto: Proto) -> Pipeline | None:
     return {"type": "Precompiled", "precompiled_charsmap": base64.b64encode(table).decode()} if table else None
 
 
-def piece_decoder(byte_fallback: bool, strips_first_space: bool = True) -> Pipeline:
-    """The text after a line break's token is encoded as a new word, so that word's start mark stands for no space."""
+def piece_decoder(byte_fallback: bool, strips_first_space: bool = True, breaks: str = "") -> Pipeline:
+    """`breaks` are the white space that added tokens end in. The word-start mark after one stands for no space."""
     steps: list[Pipeline] = [{"type": "ByteFallback"}] if byte_fallback else []
-    steps += [{"type": "Fuse"}, replacement(rf"(?<=\s){WORD_START}", ""), replacement(WORD_START, " ")]
+    steps.append({"type": "Fuse"})
+    if breaks:
+        steps.append(replacement(f"(?<=[{breaks}]){WORD_START}", ""))
+    steps.append(replacement(WORD_START, " "))
     if strips_first_space:
         steps.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
     return {"type": "Sequence", "decoders": steps}

@@ -171,7 +171,10 @@ class TokenizerJson(Tokenizer):
             pipelines.add_pieces(pipeline, pieces, words)
             whole = [token for token in whole if token not in visible and token not in words]
             if any(token[-1].isspace() for token in whole):
-                pipeline["decoder"] = pipelines.piece_decoder(bool(pipeline["model"].get("byte_fallback")))
+                ends = {token[-1] for token in (*whole, *self._added.values())}
+                breaks = "".join(sorted(filter(str.isspace, ends)))
+                byte_fallback = bool(pipeline["model"].get("byte_fallback"))
+                pipeline["decoder"] = pipelines.piece_decoder(byte_fallback, breaks=breaks)
                 options = options.model_copy(update={"transformers_class": ""})
         pipelines.add_tokens(pipeline, map(pipelines.added_token, whole))
         if sentinels and not self.keeps_spacing:
