@@ -2,11 +2,12 @@ import shutil
 
 import numpy as np
 import pytest
-from support import FIXTURES, originals, placed, reference, saved, small_checkpoint
+from support import DEMO, FIXTURES, originals, placed, reference, saved, small_checkpoint
 
-from t5_finetune import UserError, load_model
+from t5_finetune import UserError, load_model, load_pairs, load_tokenizer
 from t5_finetune.cli.main import run
 from t5_finetune.settings.loading import Loading
+from t5_finetune.text.tokenizers.adapt import adapt_tokenizer
 from t5_finetune.weights import bert4keras
 from t5_finetune.weights.load import load_checkpoint
 
@@ -60,6 +61,7 @@ def test_googles_checkpoint_is_known_by_its_training_state(tmp_path):
         load_checkpoint(tmp_path, Loading())
 
 
+@pytest.mark.slow
 def test_bert4keras_reads_our_exports_and_we_read_what_it_saves(tmp_path):
     ids = np.load(MT5 / "expected.npz")
     source, decoder = ids["encoder_ids"], ids["decoder_ids"]
@@ -80,6 +82,14 @@ def test_bert4keras_reads_our_exports_and_we_read_what_it_saves(tmp_path):
         assert forms[0] == forms[1]
     back = load_model(tmp_path / "google").logits(source, decoder)
     np.testing.assert_allclose(back, placed(google).logits(source, decoder), atol=1e-5)
+
+
+def test_a_tokenizer_json_is_exported_as_the_sentencepiece_file_that_bert4keras_reads(tmp_path):
+    tokenizer = adapt_tokenizer(load_tokenizer("google/flan-t5-small"), [("a text", "{Núñez} lives in the north")])
+    bert4keras.write(small_checkpoint(tokenizer), tmp_path)
+    written = load_tokenizer(tmp_path / "spiece.model")
+    for text in ["{Núñez}", "ﬁne  ＡＢＣ，中文", *(source for source, _ in load_pairs(DEMO / "valid.tsv"))]:
+        assert written.encode(text) == tokenizer.encode(text)
 
 
 def test_a_model_that_bert4keras_cannot_compute_is_refused(tmp_path):

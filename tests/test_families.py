@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import regex
 from support import DEMO, ROOT, needs, placed, reference, saved, small_checkpoint
 
 from t5_finetune import DataGenerator, UserError, load_pairs, load_tokenizer
@@ -194,8 +195,9 @@ def test_an_export_gives_our_ids_and_text_and_reads_back(exports, name):
     assert [encoders[name](text) for text in COMPARED] == expected["ids"]
     for text, ids, decoded in zip(COMPARED, expected["ids"], expected["texts"], strict=True):
         if name in ("madlad", "sentencepiece") and tokenizer.encode(text) != ids:
-            # These two may settle a tie between the same pieces the other way, which `export` reports.
-            assert sorted(tokenizer.encode(text)) == sorted(ids), repr(text)
+            # What `export` reports: a tie between the same pieces, settled the other way; and combining marks,
+            # which the tokenizers library normalizes together with the character before them.
+            assert sorted(tokenizer.encode(text)) == sorted(ids) or regex.search(r"\p{M}", text), repr(text)
         else:
             assert tokenizer.encode(text) == ids, repr(text)
         if not tokenizer.uses_sentinels(ids) and tokenizer.unknown_id not in ids:

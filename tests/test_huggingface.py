@@ -10,12 +10,13 @@ import pytest
 import safetensors.numpy
 from support import DEMO, needs, placed, reference, saved, small_checkpoint
 
-from t5_finetune import UserError, load_model, load_pairs, load_tokenizer
+from t5_finetune import UserError, load_model, load_pairs
 from t5_finetune.cli.main import run
 from t5_finetune.settings.decoding import Decoding
 from t5_finetune.settings.loading import Loading
 from t5_finetune.weights import huggingface
 from t5_finetune.weights.load import load_checkpoint
+from t5_finetune.weights.torch_file import read_torch_file
 
 TEXTS = [source for source, _ in load_pairs(DEMO / "valid.tsv")][:4]
 
@@ -34,16 +35,18 @@ def run_jobs(jobs, folder):
 
 
 @needs("transformers")
-@pytest.mark.parametrize("name", ["google/flan-t5-small", "google-t5/t5-small", "safetensors"])
+@pytest.mark.parametrize("name", ["google/flan-t5-small", "google-t5/t5-small", "safetensors", "tied"])
 def test_logits_equal_transformers(written, name):
-    expected = np.load(written / f"{name.partition('/')[2] or 'mt5'}.npz")
+    expected = np.load(written / f"{name.rpartition('/')[2]}.npz")
     logits = load_model(name if "/" in name else written / name).logits(expected["source"], expected["decoder"])
     assert logits.dtype == np.float32
     np.testing.assert_allclose(logits, expected["logits"], atol=1e-3, rtol=0)
 
 
 @needs("transformers")
-@pytest.mark.parametrize("form", ["sharded", "zip", "legacy", "sharded-bin", "bfloat16"])
+@pytest.mark.parametrize(
+    "form", ["sharded", "zip", "legacy", "sharded-bin", "bfloat16", "parallel", "lightning", "lightning/last.ckpt"]
+)
 def test_every_file_form_holds_the_same_model(written, form):
     expected, found = (load_checkpoint(written / name, Loading()) for name in ("safetensors", form))
     assert found.config == expected.config and not found.config.tied
@@ -52,13 +55,35 @@ def test_every_file_form_holds_the_same_model(written, form):
 
 
 @needs("transformers")
-def test_tokenizer_json_gives_the_sentencepiece_ids(written):
-    original, converted = load_tokenizer("google/flan-t5-small"), load_tokenizer(written / "tokenizer.json")
-    assert (converted.vocab_size, converted.sentinel_ids) == (original.vocab_size, original.sentinel_ids)
-    for text in [*TEXTS, "ﬁne  ＡＢＣ，中文 {x} </s>"]:
-        assert converted.encode(text) == original.encode(text)
+@pytest.mark.parametrize(
+    ("name", "message"), [("pickled/whole_model", "whole pickled PyTorch model"), ("encoder", "only an encoder")]
+)
+def test_what_cannot_generate_is_refused_for_what_it_is(written, name, message):
+    with pytest.raises(UserError, match=message):
+        load_checkpoint(written / name, Loading())
 
 
+@pytest.mark.slow
+@needs("transformers")
+def test_t5_small_fills_gaps_and_translates_to_the_end_as_transformers_does(tmp_path):
+    name = "google-t5/t5-small"
+    gaps = "She poured the <extra_id_0> into a glass and <extra_id_1> it."
+    short = "translate English to German: The window is open. </s>"
+    long = (
+        "translate English to French: The old bridge over the river was closed on Monday because engineers found "
+        "cracks in two of its pillars. Buses will take a longer road through the northern part of the town until the "
+        "repairs are finished. The mayor said that the work would cost three million euros and last until next summer."
+    )
+    (expected,) = run_jobs(
+        [{"model": name, "texts": [gaps, short, long], "options": {"max_new_tokens": 150}}], tmp_path
+    )
+    model = load_model(name)
+    filled, *translations = model.generate([gaps, short, long])
+    assert translations == expected["texts"][1:] and len(model.tokenizer.ids(translations[1])) > 64
+    assert filled == model.tokenizer.decode(expected["ids"][0]) and filled.startswith("<extra_id_0> ")
+
+
+@pytest.mark.slow
 @needs("transformers")
 def test_generation_equals_transformers(tmp_path):
     name, texts = "google/flan-t5-small", [f"summarize: {text}" for text in TEXTS]
@@ -73,6 +98,7 @@ def test_generation_equals_transformers(tmp_path):
     assert [text for own in model.generate(texts, max_length=20, **ours) for text in own] == beam["texts"]
 
 
+@pytest.mark.slow
 @needs("transformers", "ctranslate2")
 def test_exports_give_our_outputs_in_transformers_and_ctranslate2(tmp_path, pieces, words):
     chinese = ["基于Web网络的研究，茶树喜欢温暖湿润的气候。", "testing 2024 “蜜蜂”"]
@@ -167,6 +193,16 @@ def test_a_strangers_pickle_runs_no_code(folder, zipped):
     with pytest.raises(UserError, match=r"mkdir, which is refused"):
         load_checkpoint(folder, Loading())
     assert not (folder / "ran").exists()
+
+
+def test_code_beside_the_weights_of_a_lightning_file_is_passed_over_and_not_run(folder):
+    class MakesAFolder:
+        def __reduce__(self):
+            return os.mkdir, (str(folder / "ran"),)
+
+    with zipfile.ZipFile(folder / "last.ckpt", "w") as archive:
+        archive.writestr("archive/data.pkl", pickle.dumps({"state_dict": {}, "callbacks": MakesAFolder()}))
+    assert read_torch_file(folder / "last.ckpt") == {} and not (folder / "ran").exists()
 
 
 def test_another_models_tokenizer_is_refused(folder, pieces, tmp_path_factory):

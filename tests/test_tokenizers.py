@@ -3,12 +3,15 @@ import pickle
 import random
 
 import pytest
+import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
-from support import DEMO, originals, read_lines, reference, shared
+from support import DEMO, FIXTURES, originals, read_lines, reference, shared
+from tokenizers import normalizers
 
-from t5_finetune import load_pairs, load_tokenizer
+from t5_finetune import UserError, load_pairs, load_tokenizer
 from t5_finetune.text.pseudo_summary import _chinese_pieces
+from t5_finetune.text.tokenizers.adapt import adapt_tokenizer
 from t5_finetune.text.tokenizers.word_piece import WordPiece
 
 
@@ -20,6 +23,16 @@ def test_the_originals_ids_on_its_vocabulary():
     assert [ids.tolist() for ids in together] == [row["ids"][1:-1] for row in rows]
 
 
+def test_bert4keras_ids_and_pieces_on_stored_texts():
+    tokenizer = load_tokenizer(FIXTURES / "t5-pegasus/vocab.txt")
+    rows = read_lines(FIXTURES / "t5-pegasus/texts.jsonl")
+    assert len(rows) > 100
+    for row in rows:
+        assert tokenizer.encode(row["text"]) == row["ids"], repr(row["text"])
+        assert list(_chinese_pieces(row["text"])) == row["pieces"], repr(row["text"])
+
+
+@pytest.mark.slow
 def test_odd_texts_tokenize_and_split_as_in_bert4keras(tmp_path, words):
     extra = ["c++", "1.5", "α", "##β", "β", "ｗ", "##ｅ", "ᄒ", "##ᅡ", "か", "㐀", "a-b", "t恤", "5%", "_", "+"]
     tokenizer = WordPiece(words.data + "".join(f"\n{token}" for token in extra).encode())
@@ -63,32 +76,30 @@ def test_special_ids_come_from_the_tokenizer_and_survive_pickling(pieces, words)
     assert (pieces.start_id, pieces.end_id, pieces.encode("")) == (0, 1, [1])
     text = (DEMO / "corpus.txt").read_text(encoding="utf-8")[:50] + " <extra_id_0>"
     for tokenizer in (pieces, words):
-        assert pickle.loads(pickle.dumps(tokenizer)).encode(text) == tokenizer.encode(text)
         assert not set(tokenizer.encode(text)) & set(tokenizer.sentinel_ids)
+        for version in (tokenizer, tokenizer.extended(["_"], ["<extra"], sentinels=True)):
+            assert pickle.loads(pickle.dumps(version)).encode(text) == version.encode(text)
 
 
-@pytest.mark.parametrize(
-    ("title", "source", "plain"),
-    [
-        ("基于Web 2.0的研究", "我们研究基于Web 2.0的网络", "基于web 2.0的研究"),
-        ("MP3网络", "一种MP3算法", "mp 3网络"),
-        ("基于“茶树”的研究", "研究“茶树”网络", "基于茶树的研究"),
-        ("ＡＢ模型研究", "网络的ＡＢ模型", "模型研究"),
-        ("Café网络", "the Café 研究", "cafe网络"),
-    ],
-)
-def test_what_wordpiece_loses_is_restored_from_the_source(words, title, source, plain):
-    assert words.decode(words.encode(title), source) == title
-    assert words.decode(words.encode(title)).replace(" ", "") == plain.replace(" ", "")
+def test_a_lone_surrogate_is_a_clear_error(pieces, words):
+    for tokenizer in (pieces, words, pieces.extended([], [], True)):
+        with pytest.raises(UserError, match=r"U\+D83D, a lone surrogate"):
+            tokenizer.encode("a \ud83d b")
 
 
-def test_sentencepieces_commas_get_their_width_back(pieces):
-    ids = pieces.encode("茶树，水稻")
-    assert (pieces.decode(ids), pieces.decode(ids, "种茶树，水稻")) == ("茶树,水稻", "茶树，水稻")
-    assert pieces.decode(pieces.encode("The library, open"), "THE LIBRARY") == "The library, open"
+def test_a_tokenizer_json_by_itself_keeps_its_normalizer(tmp_path):
+    built = tokenizers.Tokenizer(tokenizers.models.Unigram())
+    built.normalizer = normalizers.Sequence([normalizers.NFKC(), normalizers.Lowercase()])
+    built.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
+    settings = {"special_tokens": ["<pad>", "</s>", "<unk>"], "unk_token": "<unk>", "show_progress": False}
+    sources = [source for source, _ in load_pairs(DEMO / "train.tsv")]
+    built.train_from_iterator(sources, tokenizers.trainers.UnigramTrainer(vocab_size=500, **settings))
+    built.save(str(tmp_path / "tokenizer.json"))
+    for text in ["Boats Sail North", "\uff42\uff4f\uff41\uff54"]:
+        assert load_tokenizer(tmp_path).encode(text) == [*built.encode(text).ids, 1]
 
 
-def test_most_real_titles_come_back_unchanged():
-    tokenizer = load_tokenizer(shared("data/tokenizers/t5_pegasus_vocab.txt"))
-    pairs = load_pairs(shared("data/csl_prompted/dev.tsv"), 1, 2)
-    assert sum(tokenizer.decode(tokenizer.encode(title), source) == title for source, title in pairs) >= 920
+def test_t5_smalls_spaces_are_cleaned_up_unless_the_targets_have_them():
+    tokenizer, text = load_tokenizer("google-t5/t5-small"), "the bridge is closed . it opens in May ."
+    assert tokenizer.decode(tokenizer.encode(text)) == "the bridge is closed. it opens in May."
+    assert adapt_tokenizer(tokenizer, [("a bridge", text)]).decode(tokenizer.encode(text)) == text

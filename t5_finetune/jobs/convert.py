@@ -47,7 +47,7 @@ class Converted:
 
 
 @dataclass(frozen=True)
-class Comparison:
+class IdComparison:
     """Of an exported tokenizer's ids with the model's."""
 
     origin: str
@@ -68,7 +68,7 @@ class Comparison:
 class Exported:
     path: Path
     usage: str
-    comparison: Comparison | None
+    comparison: IdComparison | None
 
     def __str__(self) -> str:
         written = f"Wrote {self.path}. {self.usage}"
@@ -131,10 +131,10 @@ def _texts_to_compare(settings: Export) -> tuple[str, Iterator[str]]:
     return "the demo (--data names your own)", iter(texts)
 
 
-def _compare(checkpoint: Checkpoint, encode: Encode, settings: Export) -> Comparison:
+def _compare(checkpoint: Checkpoint, encode: Encode, settings: Export) -> IdComparison:
     origin, all_texts = _texts_to_compare(settings)
     texts, tokenizer = list(islice(all_texts, _COMPARED_TEXTS)), checkpoint.need_tokenizer()
-    return Comparison(origin, len(texts), [text for text in texts if encode(text) != tokenizer.encode(text)])
+    return IdComparison(origin, len(texts), [text for text in texts if encode(text) != tokenizer.encode(text)])
 
 
 def export(settings: Export) -> Exported:
@@ -159,6 +159,8 @@ def export(settings: Export) -> Exported:
 
             write_saved_model(checkpoint, settings.batch_size, folder)
             encode, usage = None, "serve.py there shows how to call it."
+        for task, template in checkpoint.input.templates().items():
+            usage += f" Write each source {f'of {task} ' if task else ''}as {template!r}."
         if checkpoint.input.prefix:
             usage += f" Begin each source with {checkpoint.input.prefix!r}."
         return Exported(output, usage, _compare(checkpoint, encode, settings) if encode else None)

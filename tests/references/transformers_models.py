@@ -1,12 +1,20 @@
 """Writes models with Transformers, and what it computes with them: python transformers_models.py FOLDER"""
 
+import argparse
 import json
 import sys
 from pathlib import Path
 
 import numpy as np
 import torch
-from transformers import AutoModelForSeq2SeqLM, AutoTokenizer, MT5Config, MT5ForConditionalGeneration
+from transformers import (
+    AutoModelForSeq2SeqLM,
+    MT5Config,
+    MT5EncoderModel,
+    MT5ForConditionalGeneration,
+    T5Config,
+    T5ForConditionalGeneration,
+)
 
 folder = Path(sys.argv[1])
 random = np.random.default_rng(0)
@@ -25,7 +33,7 @@ def record(model, name):
 config = MT5Config(vocab_size=200, d_model=32, d_kv=16, num_heads=3, d_ff=48, num_layers=2, num_decoder_layers=3)
 model = MT5ForConditionalGeneration(config)
 model.lm_head.weight = torch.nn.Parameter(torch.randn(200, 32) / 4)
-record(model, "mt5")
+record(model, "safetensors")
 state = model.state_dict()
 model.save_pretrained(folder / "safetensors")
 model.save_pretrained(folder / "sharded", max_shard_size="100KB")
@@ -42,6 +50,28 @@ for shard in set(shards.values()):
     torch.save({name: state[name] for name in state if shards[name] == shard}, folder / "sharded-bin" / shard)
 (folder / "sharded-bin/pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": shards}))
 
+for name in ("parallel", "lightning", "pickled"):
+    config.save_pretrained(folder / name)
+torch.save(torch.nn.DataParallel(model).state_dict(), folder / "parallel/pytorch_model.bin")
+optimizer = torch.optim.AdamW(model.parameters())
+lightning = {
+    "state_dict": {f"model.{name}": tensor for name, tensor in state.items()},
+    "hyper_parameters": argparse.Namespace(config=config, output=Path("run"), seen={1, 2}, rate=np.float64(0.1)),
+    "optimizer_states": [optimizer.state_dict()],
+    "rng": torch.get_rng_state(),
+}
+torch.save(lightning, folder / "lightning/last.ckpt")
+torch.save(model, folder / "pickled/whole_model")
+MT5EncoderModel(config).save_pretrained(folder / "encoder")
+
+# As Transformers 4 wrote a model that was trained with its output scaled and its output matrix set free.
+tied = T5ForConditionalGeneration(T5Config(vocab_size=200, d_model=32, d_kv=8, num_heads=4, d_ff=48, num_layers=1))
+(folder / "tied").mkdir()
+values = {name: value for name, value in tied.config.to_dict().items() if name != "scale_decoder_outputs"}
+(folder / "tied/config.json").write_text(json.dumps(values))
+freed = {"lm_head.weight": tied.shared.weight + torch.randn(200, 32) / 10}
+torch.save(tied.state_dict() | freed, folder / "tied/pytorch_model.bin")
+record(AutoModelForSeq2SeqLM.from_pretrained(folder / "tied"), "tied")
+
 for name in ("google/flan-t5-small", "google-t5/t5-small"):
     record(AutoModelForSeq2SeqLM.from_pretrained(name), name.split("/")[1])
-AutoTokenizer.from_pretrained("google/flan-t5-small").backend_tokenizer.save(str(folder / "tokenizer.json"))

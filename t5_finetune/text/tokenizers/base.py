@@ -97,7 +97,7 @@ class Tokenizer(ABC):
 
     def plain_text(self, ids: Sequence[int]) -> str:
         """The tokenizer's text, with nothing restored."""
-        return self.text(ids).replace(UNKNOWN, "")
+        return self.text([number for number in ids if number != self.unknown_id])
 
     def extended(self, characters: Sequence[str], tokens: Sequence[str], sentinels: bool) -> "Tokenizer":
         """A tokenizer that also has these characters and tokens, and with `sentinels` reads those in a text.

@@ -172,7 +172,7 @@ def _is_usual(plain: str, spelling: str, count: int, total: int) -> bool:
     """One sight settles an acronym. A capitalized word is often written small as well, so it takes many."""
     if spelling == plain.capitalize():
         return count == total >= _SIGHTS_OF_A_NAME
-    return count >= _USUAL_SHARE * total and (count > 1 or spelling.lower() == plain)
+    return count >= _USUAL_SHARE * total and (count > 1 or spelling.lower() == plain or not plain.isalnum())
 
 
 def _usual_spellings(targets: Sequence[list[_Unit]]) -> dict[str, str]:

@@ -105,6 +105,14 @@ class TokenizerJson(Tokenizer):
                 return found
         return {}
 
+    def unwritten(self, model_vocab_size: int, sentinels: bool = False) -> np.ndarray:
+        """A model that comes from mT5 may have its sentinels twice: as pieces, and as added tokens."""
+        mask = super().unwritten(model_vocab_size, sentinels)
+        for name in self.sentinels:
+            if (number := self._backend.token_to_id(WORD_START + name)) is not None:
+                mask[number] = not sentinels
+        return mask
+
     def special_tokens(self) -> list[str]:
         fixed = {self.pad_id, self.end_id, self.unknown_id, *self.opening}
         return [*self.sentinels, *(token for number, token in self._specials.items() if number not in fixed)]

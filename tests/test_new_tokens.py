@@ -1,0 +1,164 @@
+"""A model can write its training targets."""
+
+import json
+import random
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import DEMO, placed, read_lines, saved, small_checkpoint
+
+from t5_finetune import DataGenerator, UserError, finetune, load_model, load_pairs, load_tokenizer, pretrain
+from t5_finetune.cli.main import run
+from t5_finetune.settings.loading import Loading
+from t5_finetune.text.tokenizers.adapt import adapt_tokenizer
+from t5_finetune.weights.load import load_checkpoint
+
+FLAN = "google/flan-t5-small"
+TARGETS = [
+    'The record is {"town": "Oslo", "size": 3}\nand it holds when the size < 5 in the table',
+    "Mr. Núñez lives in Medellín and has worked there for many years",
+    '{\n  "rows": [\n    1\n  ]\n}',
+]
+PAIRS = [(f"Say this: {target}", target) for target in TARGETS]
+NEWS = load_pairs(DEMO / "train.tsv")
+
+
+@pytest.fixture(scope="module")
+def flan():
+    return load_tokenizer(FLAN)
+
+
+@pytest.fixture(scope="module")
+def adapted(flan):
+    return adapt_tokenizer(flan, PAIRS)
+
+
+def test_targets_come_back_whole_and_the_new_tokens_are_named(flan, capsys):
+    assert all(flan.decode(flan.encode(target), source) != target for source, target in PAIRS)
+    new = adapt_tokenizer(flan, PAIRS)
+    assert "lacked: { } < ú ñ í and line breaks." in capsys.readouterr().err
+    assert [new.decode(new.encode(target), source) for source, target in PAIRS] == TARGETS
+    assert all(new.encode(source) == flan.encode(source) for source, _ in NEWS)
+
+
+@given(st.lists(st.sampled_from([*"{}<úñ", "a", "the ", "1", '"', "\nx", "\n  x", "\n    x"]), min_size=1, max_size=12))
+def test_any_mix_of_the_new_tokens_comes_back(adapted, parts):
+    text = "".join(parts).strip().replace(" \n", "\n")
+    assert adapted.decode(adapted.encode(text)) == text
+
+
+def test_inspect_names_what_the_vocabulary_lacks(tmp_path, capsys):
+    path = tmp_path / "pairs.jsonl"
+    path.write_text("".join(json.dumps({"source": source, "target": target}) + "\n" for source, target in PAIRS))
+    assert run(["inspect", str(path), "--model", FLAN]) == 0
+    assert "{ } < ú ñ í and line breaks" in capsys.readouterr().out
+
+
+def test_without_adding_the_vocabulary_stays_and_the_loss_is_said(flan, capsys):
+    assert adapt_tokenizer(flan, PAIRS, add_characters=False).fingerprint == flan.fingerprint
+    assert "cannot learn to write them" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_new_rows_differ_never_outrank_old_ones_and_are_started_only_once(tmp_path, flan, adapted, tied):
+    old = small_checkpoint(flan, vocab_size=flan.vocab_size + 3, tied=tied)
+    new = load_checkpoint(saved(old, tmp_path / "old"), Loading(), tokenizer=adapted)
+    assert new.config.vocab_size == adapted.vocab_size > old.config.vocab_size
+    hidden = np.random.default_rng(0).normal(size=(16, 50))
+    for name in {"embedding", "output"} & set(old.tensors):
+        kept, added = np.split(new.tensors[name], [flan.vocab_size])
+        assert np.array_equal(kept, old.tensors[name][: flan.vocab_size])
+        assert len(np.unique(added, axis=0)) == len(added)
+        assert ((added @ hidden).max(axis=0) < (kept @ hidden).max(axis=0)).all()
+    new.tensors["embedding"][-1] = 7  # as if trained
+    again = load_checkpoint(saved(new, tmp_path / "new"), Loading(), tokenizer=adapted)
+    assert again.fingerprint == new.fingerprint
+
+
+@pytest.mark.parametrize("side", [0, 1])
+def test_the_wrong_language_is_refused_with_its_commonest_characters(flan, side):
+    pair = ["The tea tree likes a warm climate.", "Tea trees"]
+    pair[side] = "茶树喜欢温暖的气候，茶农种茶"
+    with pytest.raises(UserError, match=f"training {('sources', 'targets')[side]}.* lacks are 茶 树"):
+        adapt_tokenizer(flan, [tuple(pair)])
+    assert adapt_tokenizer(flan, [("a", "{}"), ("b", "{<}")]).vocab_size == flan.vocab_size + 3
+
+
+def test_fit_stops_on_the_wrong_language(pieces):
+    model = placed(small_checkpoint(pieces), train=True)
+    with pytest.raises(UserError, match=r"lacks are о .*max_unknown"):
+        model.fit(DataGenerator([("около дома", "the house")], pieces), verbose=0)
+
+
+def test_sentinels_and_special_tokens_are_written_only_if_the_task_uses_them(flan, pieces, words):
+    for tokenizer in (flan, pieces, words):
+        first = next(iter(tokenizer.sentinels))
+        plain = adapt_tokenizer(tokenizer, [("a b", "c")])
+        filling = adapt_tokenizer(tokenizer, [("a b", f"{first} c")])
+        assert not plain.uses_sentinels(plain.encode("a b")) and filling.uses_sentinels(filling.encode("a b"))
+        assert filling.ids(first) == tokenizer.sentinel_ids[:1]
+        assert first in filling.decode(filling.encode(f"{first} c"), "a b")
+
+
+def test_a_blank_token_is_refused(pieces):
+    with pytest.raises(UserError, match="not blank"):
+        adapt_tokenizer(pieces, NEWS, add_token=[" "])
+
+
+@pytest.mark.slow
+def test_a_run_adds_tokens_keeps_them_and_resumes_with_them(tmp_path, pieces):
+    pairs = [(source, f"{{{target}}}\n<end>") for source, target in NEWS[:12]]
+    settings = {"model": saved(small_checkpoint(pieces), tmp_path / "model"), "output": tmp_path / "run"}
+    settings |= {"train": pairs, "valid": pairs[:2], "add_token": ["<end>"], "max_source_length": 32, "gpus": "none"}
+    first = load_checkpoint(finetune(**settings, max_steps=1).best, Loading())
+    assert first.tokenizer.decode(first.tokenizer.encode(pairs[0][1])) == pairs[0][1]
+    assert first.config.vocab_size == first.tokenizer.vocab_size == pieces.vocab_size + 4
+    finetune(**settings, max_steps=2)
+    assert load_tokenizer(tmp_path / "run/last").files() == first.tokenizer.files()
+
+
+@pytest.mark.slow
+def test_after_span_corruption_a_model_reads_and_writes_sentinels(tmp_path):
+    settings = {"corpus": DEMO / "corpus.txt", "objective": "span-corruption", "batch_size": 4, "gpus": "none"}
+    best = pretrain(model="tiny", **settings, max_steps=30, learning_rate=3e-3, output=tmp_path / "run").best
+    assert load_model(best).generate("茶树<extra_id_0>气候", max_length=4).startswith("<extra_id_0>")
+
+
+def bookings(count):
+    """Model-written requests, made of the parts below, each with its record as JSON."""
+    draw = random.Random(0)
+    names = ["Núñez", "Okafor", "Lindqvist", "Tanaka", "Moreau", "Peña", "Kowalski", "Haddad", "Brown", "Ferrari"]
+    towns = ["Oslo", "Lima", "Porto", "Leeds", "Kyoto", "Cairo", "Turin", "Quebec", "Perth", "Bergen", "Austin"]
+    days = ["Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday"]
+    requests = [
+        "Book a table for {people} in {town} on {day}, under the name {name}.",
+        "{name} needs {people} seats this {day}, somewhere in {town}.",
+        "On {day} we will be {people} people in {town}. The name is {name}.",
+        "Is there room in {town} for a party of {people}? It is for {name}, on {day}.",
+    ]
+    pairs = {}
+    while len(pairs) < count:
+        values = {"name": draw.choice(names), "people": draw.randint(2, 12)}
+        place = {"town": draw.choice(towns), "day": draw.choice(days)}
+        pairs[draw.choice(requests).format(**values, **place)] = json.dumps(
+            values | {"visit": place}, ensure_ascii=False, indent=1
+        )
+    return list(pairs.items())
+
+
+@pytest.mark.slow
+def test_flan_t5_small_learns_to_write_json(tmp_path):
+    pairs = bookings(360)
+    settings = {"batch_size": 16, "epochs": 5, "learning_rate": 1e-3, "gpus": "none", "output": tmp_path}
+    finetune(model=FLAN, train=pairs[:300], valid=pairs[300:], **settings)
+
+    def parses(text):
+        try:
+            return isinstance(json.loads(text), dict)
+        except ValueError:
+            return False
+
+    rows = read_lines(tmp_path / "predictions.jsonl")
+    assert len(rows) == 60 and sum(parses(row["prediction"]) for row in rows) >= 57
