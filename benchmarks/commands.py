@@ -55,9 +55,9 @@ def main() -> None:
         for backend in filter(installed, flags.contenders):
             common = ["--model", model, "--backend", backend]
             training = [*common, "--batch-size", flags.batch_size, "--max-steps", flags.steps, "--log-every", 1]
-            commands = {"finetune": finetune, "finetune, cache warm": finetune, "pretrain": pretrain}
-            for name in filter(lambda name: name.partition(",")[0] in flags.commands, commands):
-                rows.append([backend, name, *_training([*commands[name], *training], home / "run")])
+            for label, command in (("finetune", finetune), ("finetune, cache warm", finetune), ("pretrain", pretrain)):
+                if command[0] in flags.commands:
+                    rows.append([backend, label, *_training([*command, *training], home / "run")])
             if "generate" in flags.commands:
                 seconds, peak = watch([*generate, *common], home / f"{backend}.jsonl")
                 texts = len((home / f"{backend}.jsonl").read_bytes().splitlines())

@@ -18,7 +18,7 @@ from t5_finetune.feed.planner import Planner
 from t5_finetune.settings.data import CorpusReading
 from t5_finetune.text.reading.corpus import Corpus
 
-_REPLICAS, _UPDATES = 8, 100
+_REPLICAS = 8
 
 
 def _processor_seconds() -> tuple[float, float]:
@@ -28,20 +28,22 @@ def _processor_seconds() -> tuple[float, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="a folder with the public data (see docs/performance.md)")
-    data, workload = parser.parse_args().data, WORKLOADS["pretrain"]
+    parser.add_argument("--updates", type=int, default=100)
+    flags = parser.parse_args()
+    data, workload = flags.data, WORKLOADS["pretrain"]
     size, documents = _REPLICAS * workload.batch_size, wikipedia(data)
     encoder = Encoder(load_tokenizer(data / "tokenizers/t5_pegasus_vocab.txt"), "", 384, 128)
     with tempfile.NamedTemporaryFile("w", encoding="utf-8", suffix=".jsonl") as file:
-        for number in range(2 * size * _UPDATES):
+        for number in range(2 * size * flags.updates):
             print(json.dumps({"text": f"{number}{documents[number % len(documents)]}"}, ensure_ascii=False), file=file)
         file.flush()
         feed = CorpusFeed(Corpus([file.name], CorpusReading()), Objective("pseudo-summary", encoder), size, 0, None)
         planner, updates = Planner(feed.lengths, size, _REPLICAS, 1, 4, feed.longest), feed.updates(None)
         next(updates)  # the workers start
         before = _processor_seconds()
-        for update in islice(updates, _UPDATES):
+        for update in islice(updates, flags.updates):
             planner.batches(update.examples, workload.config)
-        spent = [f"{1000 * (b - a) / _UPDATES:.0f}" for a, b in zip(before, _processor_seconds(), strict=True)]
+        spent = [f"{1000 * (b - a) / flags.updates:.0f}" for a, b in zip(before, _processor_seconds(), strict=True)]
     print_table(["Pairs in an update", "Main process, ms", "All workers, ms"], [[str(size), *spent]])
 
 

@@ -29,10 +29,10 @@ def main() -> None:
     for beams in ("1", "4"):
         rows, reference = [], results[reference_name][beams]
         for name, result in results.items():
-            own, count = result[beams], len(reference["outputs"])
-            same = sum(a == b for a, b in zip(own["outputs"], reference["outputs"], strict=True))
-            speeds = [f"{count / own['seconds']:.1f}", f"{reference['seconds'] / own['seconds']:.2f}"]
-            rows.append([name, *speeds, f"{own['warm_up']:.0f}", f"{same} of {count}"])
+            found, count = result[beams], len(reference["outputs"])
+            same = sum(a == b for a, b in zip(found["outputs"], reference["outputs"], strict=True))
+            speeds = [f"{count / found['seconds']:.1f}", f"{reference['seconds'] / found['seconds']:.2f}"]
+            rows.append([name, *speeds, f"{found['warm_up']:.0f}", f"{same} of {count}"])
         print(f"\nBeams: {beams}")
         print_table(["", "Texts/s", f"Against {reference_name}", "First batch, s", "Same outputs"], rows)
 

@@ -38,7 +38,7 @@ def watch(arguments: list, folder: Path) -> list[str]:
     process = psutil.Popen(command, stderr=subprocess.DEVNULL, env=environment)
     while process.poll() is None:
         with suppress(psutil.NoSuchProcess):
-            peak = max(peak, sum(own.memory_info().rss for own in [process, *process.children()]))
+            peak = max(peak, sum(member.memory_info().rss for member in [process, *process.children()]))
         if first is None and (folder / "metrics.jsonl").exists() and (folder / "metrics.jsonl").stat().st_size:
             first = time.perf_counter()
         time.sleep(0.1)

@@ -19,6 +19,7 @@ from t5_finetune.files import json_lines
 
 
 def transformers_job(model_name: str, folder: Path, precision: str) -> None:
+    import torch
     import transformers
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(model_name)
@@ -42,6 +43,7 @@ def transformers_job(model_name: str, folder: Path, precision: str) -> None:
         lr_scheduler_type="constant",
         train_sampling_strategy="group_by_length",
         bf16=precision == "bfloat16",
+        use_cpu=not torch.cuda.is_available(),  # without this, bf16 is refused there
         eval_strategy="epoch",
         save_strategy="epoch",
         predict_with_generate=True,

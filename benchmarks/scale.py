@@ -14,20 +14,23 @@ from t5_finetune import load_pairs
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="a folder with the public data (see docs/performance.md)")
-    data = parser.parse_args().data
+    parser.add_argument("--pairs", type=int, nargs="*", default=[240_000, 2_400_000])
+    parser.add_argument("--documents", type=int, nargs="*", default=[40_000, 400_000])
+    flags = parser.parse_args()
+    data = flags.data
     model = ["--model", "tiny", "--tokenizer", data / "tokenizers/t5_pegasus_vocab.txt", "--log-every", 1]
     pairs, rows, draw = load_pairs(data / "csl/train.tsv"), [], random.Random(0)
     documents = wikipedia(data)
     with tempfile.TemporaryDirectory() as scratch:
         home = Path(scratch)
-        for count in (240_000, 2_400_000):
+        for count in flags.pairs:
             with (home / "pairs.tsv").open("w", encoding="utf-8") as file:
                 for number, (source, target) in enumerate(draw.choices(pairs, k=count)):
                     file.write(f"{target}\t{number}{source[:110]}\n".replace('"', ""))  # LCSTS's length
             for attempt in ("first run", "second run"):
                 arguments = ["finetune", *model, "--train", home / "pairs.tsv", "--max-steps", 1, "--max-length", 4]
                 rows.append([f"finetune, {count:,} pairs, {attempt}", *watch(arguments, home / f"{count} {attempt}")])
-        for count in (40_000, 400_000):
+        for count in flags.documents:
             with (home / "corpus.jsonl").open("w", encoding="utf-8") as file:
                 for number, text in enumerate(draw.choices(documents, k=count)):
                     file.write(json.dumps({"text": f"{number}{text}"}, ensure_ascii=False) + "\n")

@@ -34,6 +34,7 @@ WORKLOADS = {
     "long": Workload("small", 50_000, 4, "long"),
     "uneven": Workload("small", 50_000, 16, "uneven"),
     "mt5-base": Workload("base", 250_112, 32, "full"),
+    "tiny": Workload("tiny", 1000, 4, "news"),  # for the tests, which keep the benchmarks running
 }
 ON_GPU = ["finetune", "finetune-128", "multilingual", "pretrain"]
 # Mean, deviation and limit of the source's and the target's tokens.

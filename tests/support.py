@@ -1,6 +1,7 @@
 import importlib.util
 import json
 import os
+import socket
 import string
 import subprocess
 import sys
@@ -120,3 +121,11 @@ def originals():
     if not folder.exists():
         pytest.skip("needs the original implementations: see docs/development.md")
     return {"PYTHONPATH": str(folder), "TF_KERAS": "1", "TF_USE_LEGACY_KERAS": "1"}
+
+
+def free_ports(count):
+    sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
+    ports = [listening.getsockname()[1] for listening in sockets]
+    for listening in sockets:
+        listening.close()
+    return ports

@@ -26,5 +26,6 @@ JOBS = {
     "vocab prune": Job(jobs.Prune, "convert:prune"),
     "vocab transfer": Job(jobs.Transfer, "convert:transfer"),
     "export": Job(jobs.Export, "convert:export"),
+    "selftest": Job(jobs.Selftest, "selftest:selftest"),
     "probe": Job(jobs.Probe, "probe:probe"),
 }

@@ -1,8 +1,9 @@
-"""The probe command."""
+"""Measures each way to fit a model in memory, or how training scales over devices."""
 
 import json
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -40,7 +41,32 @@ _COMBINED: list[Choice] = [
 
 
 def _flags(choice: Choice) -> str:
-    return " ".join(flag(name) + f" {value}" * (value is not True) for name, value in choice.items()) or "(plain)"
+    words = [flag(name) if value is True else f"{flag(name)} {value}" for name, value in choice.items()]
+    return " ".join(words) or "(plain)"
+
+
+class Trial(NamedTuple):
+    choice: Choice
+    measurement: Measurement | None  # None if it ran out of memory
+    over_the_limit: bool = False
+
+    def __str__(self) -> str:
+        if not (found := self.measurement):
+            return f"{_flags(self.choice):34}out of memory"
+        row = f"{_flags(self.choice):34}{found.examples_per_second:11.1f}{found.tokens_per_second:10,.0f}"
+        row += f"{found.transfer_share:10.0%}{found.held_bytes / 1e9:9.2f}{found.peak_bytes / 1e9:9.2f}"
+        return f"{row}  over the limit" if self.over_the_limit else row
+
+
+@dataclass(frozen=True)
+class Probed:
+    trials: list[Trial]
+    conclusion: str
+    fastest: Choice | None = None  # None after a measurement of scaling
+
+    def __str__(self) -> str:
+        heading = f"{'':34}{'examples/s':>11}{'tokens/s':>10}{'transfer':>10}{'held GB':>9}{'peak GB':>9}"
+        return "\n".join([heading, *map(str, self.trials), self.conclusion])
 
 
 def _lengths(settings: Probe) -> np.ndarray:
@@ -57,25 +83,21 @@ class _Trials:
     def __init__(self, settings: Probe) -> None:
         self._settings, self._lengths = settings, _lengths(settings)
         self._base = Building.given_in(settings) | {"accumulate": settings.accumulate or 1}
+        self.made: list[Trial] = []
         self.fitting: list[tuple[Choice, Measurement]] = []
-        print(f"{'':34}{'examples/s':>11}{'tokens/s':>10}{'transfer':>10}{'held GB':>9}{'peak GB':>9}")
 
     def run(self, choice: Choice, batch_size: int | None = None) -> Measurement | None:
         settings, options = self._settings, Building.parse(self._base | choice)
+        say(f"Trying {_flags(choice)}")
         found = measure(settings.model, options, self._lengths, batch_size or settings.batch_size, settings.steps)
-        row = "out of memory"
-        if found:
-            row = f"{found.examples_per_second:11.1f}{found.tokens_per_second:10,.0f}{found.transfer_share:10.0%}"
-            row += f"{found.held_bytes / 1e9:9.2f}{found.peak_bytes / 1e9:9.2f}"
-            if found.peak_bytes <= 1e9 * (settings.memory_limit or float("inf")):
-                self.fitting.append((choice, found))
-            else:
-                row += "  over the limit"
-        print(f"{_flags(choice):34}{row}", flush=True)
+        over = found is not None and found.peak_bytes > (settings.memory_limit_bytes or float("inf"))
+        self.made.append(Trial(choice, found, over))
+        if found and not over:
+            self.fitting.append((choice, found))
         return found
 
 
-def _scaling(settings: Probe, trials: _Trials) -> None:
+def _scaling(settings: Probe, trials: _Trials) -> Probed:
     """--batch-size on each device, so that every device has the same work however many there are."""
     if not (everyone := trials.run({})):
         raise UserError("The batch does not fit. Run probe without --scaling first.")
@@ -85,11 +107,12 @@ def _scaling(settings: Probe, trials: _Trials) -> None:
         devices = {"gpus": ",".join(gpus[:count])} if everyone.on_gpu else {"cpu_replicas": count}
         if found := trials.run(devices, count * settings.batch_size):
             rates[count] = found.examples_per_second
-    for count, rate in rates.items() if 1 in rates else ():
-        print(f"{count} device(s): {rate / rates[1]:.2f} times one, {rate / rates[1] / count:.0%} of perfect scaling")
+    speed_ups = {count: rate / rates[1] for count, rate in rates.items()} if 1 in rates else {}
+    lines = [f"{n} device(s): {gain:.2f} times one, {gain / n:.0%} of perfect scaling" for n, gain in speed_ups.items()]
+    return Probed(trials.made, "\n".join(lines))
 
 
-def probe(settings: Probe) -> None:
+def probe(settings: Probe) -> Probed:
     output = Path(settings.output)
     if not settings.scaling and output.exists() and not settings.overwrite:
         raise UserError(f"{output} already exists. Name another --output, or give --overwrite.")
@@ -101,7 +124,8 @@ def probe(settings: Probe) -> None:
     replicas = None
     for name, choice in (_EXACT | _INEXACT).items():
         if name in (settings.choices or [name]) and not (name == "shard" and replicas == 1):
-            replicas = found.replicas if (found := trials.run(choice)) else replicas
+            found = trials.run(choice)
+            replicas = found.replicas if found else replicas
 
     def exact() -> list[tuple[Choice, Measurement]]:
         return [trial for trial in trials.fitting if trial[0] not in _INEXACT.values()]
@@ -122,4 +146,4 @@ def probe(settings: Probe) -> None:
         *(f"{name} = {json.dumps(value)}" for name, value in (given | choice).items()),
     ]
     replace_text(output, "\n".join(lines) + "\n")
-    print(f"The fastest that fits is {_flags(choice)}. Use it with --config {output}")
+    return Probed(trials.made, f"The fastest that fits is {_flags(choice)}. Use it with --config {output}", choice)

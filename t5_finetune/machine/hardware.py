@@ -10,6 +10,7 @@ from pathlib import Path
 
 from t5_finetune.console import say
 from t5_finetune.errors import UserError
+from t5_finetune.machine import nvidia
 from t5_finetune.settings.training import Devices
 
 
@@ -19,7 +20,10 @@ def cpu_features() -> set[str]:
     return set(found[1].split()) if found else set()
 
 
-def _driver_sees_a_gpu() -> bool:
+def has_gpu() -> bool:
+    """Whether there is a card, even if it cannot be used: a driver and its library may be of different versions."""
+    if nvidia.cards():
+        return True
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or not shutil.which("nvidia-smi"):
         return False
     try:
@@ -56,7 +60,7 @@ def choose_gpus(devices: Devices, usable: int, framework: str, extra: str) -> li
     """The numbers of the GPUs to use; none means the CPU."""
     if not wants_gpus(devices):
         return []
-    if not usable and _driver_sees_a_gpu():
+    if not usable and has_gpu():
         raise UserError(
             f"This machine has an NVIDIA GPU that {framework} cannot use, most likely for lack of the CUDA 12 "
             f"libraries. Install the `{extra}` extra, or use --gpus none for the CPU."

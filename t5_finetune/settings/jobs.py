@@ -151,6 +151,15 @@ class Export(_Converting, Prompt, Decoding, Reading):
     data: str | None = option(None, "pairs to check the exported tokenizer on (default: the run's validation texts)")
 
 
+class Selftest(Settings):
+    """Check this machine's GPUs against its CPU. It needs no data or network, and takes at most five minutes."""
+
+    gpus: str = option("all", "all, none, or GPU numbers such as 0,2")
+    cpu_replicas: int | None = option(None, "check this many logical CPU devices in place of GPUs", ge=1, le=64)
+    backend: Literal["tensorflow", "jax"] | None = option(None, "the engine (default: tensorflow)")
+    checks: list[str] = option([], "only these of: logits generation precision replicas resume memory")
+
+
 class Probe(Lengths, Building, Reading):
     """Measure memory and speed of each way to fit a model, and write the fastest that fits as a config."""
 
@@ -159,7 +168,6 @@ class Probe(Lengths, Building, Reading):
     batch_size: int = option(32, "examples in one update", ge=1)
     steps: int = option(10, "updates to time in each trial", ge=1)
     choices: list[str] = option([], "only these of: plain accumulate remat shard offload adam-mini adafactor float8")
-    memory_limit: float | None = option(None, "count a peak above this many GB as not fitting", gt=0)
     scaling: bool = option(False, "measure 1, 2, 4, ... devices instead, with --batch-size on each")
     output: str = option("hardware.toml", "the config to write")
     overwrite: bool = option(False, "replace --output")

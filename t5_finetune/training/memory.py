@@ -78,7 +78,7 @@ class MemoryNeeds:
         in_layers = sum(parameter.size for parameter in parameters_of(config).values()) - matrix * (2 - config.tied)
         # The joined kernels; under remat also their gradients.
         kernels = item_bytes * in_layers * (2 if remat else 1)
-        output = 6 * matrix + 6 * min(CHUNK_LOGITS, shape.target_tokens * config.vocab_size)
+        output = 4 * matrix + 4 * min(CHUNK_LOGITS, shape.target_tokens * config.vocab_size)
         return int(values + kernels + output)
 
     def _would_fit(self, changes: dict[str, Any], shape: Shape, correction: float) -> bool:
