@@ -19,7 +19,8 @@ _HOMES = {
     "score": "text.scores",
 }
 _JOBS = (
-    "finetune pretrain generate evaluate inspect compare write_pseudo_summaries prune_vocab transfer_vocab export probe"
+    "finetune pretrain generate evaluate inspect compare write_pseudo_summaries prune_vocab transfer_vocab export "
+    "probe selftest"
 )
 _HOMES |= dict.fromkeys(_JOBS.split(), "jobs.functions")
 __all__ = list(_HOMES)

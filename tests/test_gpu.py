@@ -69,11 +69,8 @@ def memory(output):
     )
 
 
-def test_a_batch_that_is_too_large_is_accumulated_and_a_fixed_number_of_passes_is_corrected(tmp_path):
-    cards, arguments = "--gpus 1 --memory-gb 8", job(tmp_path, length=2048)
-    advice = finetune(cards, [*arguments, "--accumulate", 1], code=2)
-    assert re.search(r"With --accumulate 1, a pass takes about .* or give --accumulate \d", advice)
-    assert "accumulated over" in finetune(cards, arguments)
+def test_a_batch_that_is_too_large_is_accumulated(tmp_path):
+    assert "accumulated over" in finetune("--gpus 1 --memory-gb 8", job(tmp_path, length=2048))
 
 
 def test_a_gpu_with_no_room_for_a_copy_of_the_gradients_joins_the_all_reduce(tmp_path):
@@ -101,9 +98,8 @@ def test_a_model_that_does_not_fit_is_refused_with_a_remedy_that_works(tmp_path)
     assert "has 1.19 GB free" in refusal and "state take 1.23 GB" in refusal
     remedy = re.search(r"It should fit with (.*?)(, or with|\.$)", refusal, re.MULTILINE)[1]
     assert "validation loss" in finetune(cards, [*arguments, *remedy.split()])
-    assert "No flag makes it fit" in finetune(
-        "--gpus 1 --memory-gb 1", [*job(tmp_path, 500000), "--output", tmp_path / "other"], code=2
-    )
+    (tmp_path / "small").mkdir()
+    assert "No flag makes it fit" in finetune("--gpus 1 --memory-gb 1", job(tmp_path / "small", 500_000), code=2)
 
 
 def test_the_compile_cache_knows_the_card_and_a_toolkit_on_the_system_is_not_used(tmp_path):

@@ -12,6 +12,7 @@ ORDER = [
     "cli",
     "jobs",
     "runs",
+    "serving",
     "training",
     "decoding",
     "engines",
@@ -26,6 +27,7 @@ ENTRY_POINTS = {"t5_finetune", "t5_finetune.__main__"}
 FILES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
     for path in PACKAGE.rglob("*.py")
+    if path.name != "tokenization_t5_pegasus.py"  # it runs only as a copy, beside an export
 }
 
 

@@ -237,6 +237,9 @@ def test_a_pass_that_proves_too_large_is_divided_further(plain, monkeypatch, cap
     assert_same(model, updates(trainer)[0], plain)
     # What the failure reported rules out the sizes between.
     assert tried[0] == 8 and len(tried) == 2 and "accumulated over" in capsys.readouterr().err
+    trainer._needs = replace(trainer._needs, settings=model.settings.model_copy(update={"accumulate": 1}))
+    with pytest.raises(OutOfMemory, match=r"With --accumulate 1, a pass takes about 0.04 GB.* give --accumulate \d"):
+        trainer.plan(Workload(lengths_of(EXAMPLES), 8))
 
 
 def test_jax_launches_nothing_that_does_not_fit(plain, monkeypatch):

@@ -18,8 +18,6 @@ from typing import NamedTuple
 import numpy as np
 
 from t5_finetune.feed.examples import Example, check_ids
-from t5_finetune.feed.examples import lengths_of as lengths_of
-from t5_finetune.feed.examples import padded as padded
 from t5_finetune.model.batch import Batch, Grid, Side
 from t5_finetune.model.config import ModelConfig
 

@@ -13,7 +13,9 @@ if TYPE_CHECKING:
     from t5_finetune.jobs.evaluate import Evaluation
     from t5_finetune.jobs.generate import Predictions
     from t5_finetune.jobs.inspect import Inspection
+    from t5_finetune.jobs.probe import Probed
     from t5_finetune.jobs.pseudo_summaries import CorpusPairs
+    from t5_finetune.jobs.selftest import Checked
     from t5_finetune.jobs.session import TrainedRun
 
 
@@ -74,6 +76,11 @@ def export(**keywords: Any) -> "Exported":
     return _call("export", keywords)
 
 
-def probe(**keywords: Any) -> Any:
+def selftest(**keywords: Any) -> "Checked":
+    """Check this machine's GPUs against its CPU. Print the result for a bug report."""
+    return _call("selftest", keywords)
+
+
+def probe(**keywords: Any) -> "Probed":
     """Measure each way to fit `model` on this machine, and write the fastest as a config."""
     return _call("probe", keywords)

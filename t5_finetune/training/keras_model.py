@@ -23,9 +23,10 @@ from t5_finetune.model.batch import Tensor
 from t5_finetune.model.objective import Objective
 from t5_finetune.model.parameters import parameters_of
 from t5_finetune.model.t5 import T5
-from t5_finetune.settings.data import Input
+from t5_finetune.settings.data import Input, Prompt
 from t5_finetune.settings.keywords import naming_keywords
 from t5_finetune.settings.training import Building, Devices, Predicting, Recipe
+from t5_finetune.text.template import only_template
 from t5_finetune.text.tokenizers.adapt import MAX_UNKNOWN, checked_for_fit
 from t5_finetune.training.fit import Fit, evaluate
 from t5_finetune.training.memory import MemoryNeeds
@@ -123,7 +124,11 @@ class T5Model(keras.Model):
         if self.tokenizer and generator.tokenizer.fingerprint != self.tokenizer.fingerprint:
             raise UserError("The generator's tokenizer is not the model's. Give it `model.tokenizer`.")
         self.tokenizer = checked_for_fit(generator.tokenizer, generator.pairs, max_unknown)
-        self.input_settings = Input(prefix=generator.prefix, max_source_length=generator.max_source_length)
+        self.input_settings = Input(
+            prefix=generator.prefix,
+            max_source_length=generator.max_source_length,
+            max_target_length=generator.max_target_length,
+        )
         self.decoding = self.decoding.changed({"max_length": generator.max_target_length})
 
     @naming_keywords()
@@ -190,15 +195,21 @@ class T5Model(keras.Model):
         return np.concatenate([self.logits(sources[at : at + size], targets[at : at + size]) for at in starts])
 
     @naming_keywords()
-    def generate(self, texts: Any, batch_size: int | None = None, seed: int = 0, **settings: Any) -> Any:
+    def generate(
+        self, texts: Any, batch_size: int | None = None, seed: int = 0, task: str | None = None, **settings: Any
+    ) -> Any:
         """A string for each text, or a list of strings if `outputs` is over 1.
 
         `settings` are the decoding flags, `prefix` and `max_source_length`; those saved with the model fill the rest.
+        The texts go into the model's source template; `task` says which, if it learned several.
         """
-        given = {name: settings.pop(name) for name in Input.model_fields if name in settings}
+        given = {name: settings.pop(name) for name in Prompt.model_fields if name in settings}
         input_settings = Input.parse(self.input_settings.model_dump() | given)
         decoding, tokenizer = self.decoding.changed(settings), self._without_weights().need_tokenizer()
-        generated = self.predictor.generate(as_texts(texts), tokenizer, input_settings, decoding, batch_size, seed)
+        sources = as_texts(texts)
+        if template := only_template(input_settings.templates(task)):
+            sources = [template.wrap(text) for text in sources]
+        generated = self.predictor.generate(sources, tokenizer, input_settings, decoding, batch_size, seed)
         if generated.cut_outputs and "max_length" not in settings:
             say(
                 f"{generated.cut_outputs:,} of {len(generated.outputs):,} outputs were cut at {generated.max_length:,} "

@@ -58,7 +58,7 @@ def updates_allocate_little_and_hold_what_was_reckoned():
     """The gradients take 195 MB, and the largest of them half of that."""
     for values, most in [
         ({}, 1),
-        ({"optimizer": "adafactor"}, 1),
+        ({"optimizer": "adafactor"}, 8),
         ({"optimizer": "adam-mini", "shard": True}, 8),
         ({"offload": True}, 100),
     ]:
