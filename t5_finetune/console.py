@@ -20,8 +20,8 @@ def printable(text: str) -> str:
     return re.sub("[\0-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "\ufffd", text)
 
 
-def say(message: str, result: bool = False) -> None:
-    (print if result else _console.print)(printable(rewording.get()(message)))
+def say(message: str) -> None:
+    _console.print(printable(rewording.get()(message)))
 
 
 def excerpt(text: str, width: int = 100) -> str:

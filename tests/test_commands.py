@@ -2,6 +2,7 @@
 
 import html.parser
 import json
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -80,7 +81,7 @@ def test_the_report_stands_alone_and_keeps_users_text_as_text(trained):
 
     Page().feed((trained[0] / "report.html").read_text(encoding="utf-8"))
     assert not {"script", "link"} & {tag for tag, _ in tags}
-    assert [own["src"][:5] for tag, own in tags if tag == "img"] == ["data:"] * 6
+    assert [attributes["src"][:5] for tag, attributes in tags if tag == "img"] == ["data:"] * 6
     assert MARKUP in "".join(texts) and "The worst predictions" in "".join(texts)
 
 
@@ -180,12 +181,15 @@ def test_inspect_counts_and_tokenizes_only_once(tmp_path, words, capsys, monkeyp
         ("pretrain --schedule linear", "needs --max-steps"),
         ("generate", "--model is required"),
         ("evaluate --data x", "either --model or --predictions"),
+        ("finetune --lora 8", "--lora is not a flag of t5-finetune finetune.$|Did you mean --lora-"),
+        ("finetune --seed 1 --seed 1 --seed 2", "--seed is given twice, as 1 and as 2"),
+        ("finetune --remat --no-remat", "--remat is given twice"),
         ("fintune", "Did you mean finetune?"),
     ],
 )
 def test_a_mistake_gets_one_message_and_exit_code_2(arguments, message, capsys):
     assert run(arguments.split()) == 2
-    assert message in capsys.readouterr().err.splitlines()[-1]
+    assert re.search(message, capsys.readouterr().err.splitlines()[-1])
 
 
 def test_help_and_flag_mistakes_load_nothing_heavy():
@@ -201,6 +205,16 @@ for name in {list(JOBS)}:
 assert not {{"numpy", "tensorflow", "keras", "jax"}} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)
+
+
+def test_files_and_references_repeat_and_a_config_gives_each_file_its_settings(tmp_path):
+    settings = parse(
+        "test", Finetune, ["--train", "a", "--train", "b", "c", "--target-column", "x", "--target-column", "2"]
+    )
+    assert [file.path for file in settings.train] == ["a", "b", "c"] and settings.target_column == ["x", "2"]
+    (tmp_path / "a.toml").write_text('[[train]]\npath = "a"\ntarget-column = 1\nweight = 0.5\n[[train]]\npath = "b"')
+    first, second = parse("test", Finetune, ["--config", str(tmp_path / "a.toml")]).train
+    assert (first.target_column, first.weight, second.target_column, second.weight) == (["1"], 0.5, [], 1)
 
 
 def test_later_configs_win_flags_win_over_them_and_unknown_keys_are_errors(tmp_path):

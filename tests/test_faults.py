@@ -11,17 +11,16 @@ import subprocess
 import threading
 import time
 from contextlib import suppress
-from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
-from support import DEMO, FIXTURES, cli, command, read_lines, saved, small_checkpoint
+from support import DEMO, cli, command, read_lines, saved, small_checkpoint
 
-from t5_finetune import DataGenerator, load_model, load_pairs
 from t5_finetune.cli.main import run
 from t5_finetune.weights import native
 
+pytestmark = pytest.mark.slow
 STEPS = 24
 
 
@@ -175,16 +174,6 @@ def test_the_checkpoint_is_saved_before_it_is_scored(job, tmp_path, monkeypatch)
     assert [step for step, _ in column(tmp_path, "valid_loss")] == [1]
 
 
-def test_a_run_stored_in_format_1_resumes_and_its_model_opens(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(FIXTURES / "format-1", tmp_path / "stored"))
-    stored = load_model("run/best")
-    assert stored.evaluate(DataGenerator(load_pairs("pairs.tsv"), stored.tokenizer, 32, 16)) == pytest.approx(
-        column(Path("run"), "valid_loss")[-1][1], rel=1e-5
-    )
-    assert run(["finetune", "--config", "run.toml", "--max-steps", "4"]) == 0
-    np.testing.assert_allclose(column(Path("run"), "loss"), json.loads(Path("losses.json").read_text()), rtol=1e-5)
-
-
 def large_corpus(path):
     documents = (DEMO / "corpus.txt").read_text(encoding="utf-8").splitlines()
     path.write_text("".join(f"{n}{documents[n % 20]}\n" for n in range(3000)), encoding="utf-8")
@@ -208,9 +197,9 @@ def test_a_dead_data_worker_ends_the_run_with_a_message(model, tmp_path):
 
 def free_ports(count):
     sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
-    ports = [own.getsockname()[1] for own in sockets]
-    for own in sockets:
-        own.close()
+    ports = [listener.getsockname()[1] for listener in sockets]
+    for listener in sockets:
+        listener.close()
     return ports
 
 

@@ -4,13 +4,14 @@ from collections import Counter
 from itertools import islice, takewhile
 
 import numpy as np
+import pandas
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from rapidfuzz.distance import LCSseq
-from support import DEMO, read_lines, shared
+from support import DEMO, FIXTURES, read_lines, shared
 
-from t5_finetune import UserError, load_pairs, pseudo_summaries
+from t5_finetune import UserError, load_pairs, pseudo_summaries, write_pseudo_summaries
 from t5_finetune.cli.main import run
 from t5_finetune.feed import corpus_feed
 from t5_finetune.feed.encoded import Encoder
@@ -21,6 +22,12 @@ from t5_finetune.text.span_corruption import corrupt
 
 PASSAGES = (DEMO / "corpus.txt").read_text(encoding="utf-8").splitlines()
 DOCUMENTS = [f"{number}{PASSAGES[number % 20]}" for number in range(90)]
+
+
+def test_the_originals_pairs_of_our_own_texts():
+    rows = json.loads((FIXTURES / "originals/text.json").read_bytes())["documents"]
+    assert [len(row["pairs"]) for row in rows] == [1, 1, 1, 2, 0, 1]
+    assert [pseudo_summaries(row["text"]) for row in rows] == [list(map(tuple, row["pairs"])) for row in rows]
 
 
 def test_the_originals_pairs():
@@ -137,3 +144,35 @@ def test_the_command_writes_the_pairs_in_order_with_workers_too(tmp_path, monkey
     assert run([*arguments, "--workers", "2"]) == 0
     assert load_pairs(tmp_path / "pairs.jsonl") == [pair for text in PASSAGES for pair in pseudo_summaries(text)]
     assert run(arguments) == 2
+
+
+def documents_of(path, **options):
+    return [text for window in Corpus([str(path)], CorpusReading(**options)).windows(1500) for text in window.documents]
+
+
+def test_a_stray_blank_line_merges_no_documents_and_real_paragraphs_stay_whole(tmp_path):
+    path = tmp_path / "corpus.txt"
+    path.write_text("\n".join([*PASSAGES[:7], "", *PASSAGES[7:]]), encoding="utf-8")
+    assert documents_of(path) == PASSAGES and "a document a line" in Corpus([str(path)], CorpusReading()).describe()
+    for documents in [text.replace("。", "。\n").strip() for text in PASSAGES], ["\n".join(PASSAGES[:3])] * 5:
+        path.write_text("\n\n".join(documents), encoding="utf-8")
+        assert documents_of(path) == documents
+
+
+@pytest.mark.parametrize("name", ["corpus.txt", "corpus.jsonl"])
+def test_a_bad_byte_is_named_by_its_line_and_can_be_skipped(tmp_path, name):
+    lines = [text if name == "corpus.txt" else json.dumps({"text": text}, ensure_ascii=False) for text in DOCUMENTS]
+    data = [line.encode() for line in lines]
+    data[70] = data[70][:30] + b"\xff" + data[70][30:]
+    (tmp_path / name).write_bytes(b"\n".join(data))
+    with pytest.raises(UserError, match="line 71: some bytes are not text"):
+        documents_of(tmp_path / name, encoding="utf-8")
+    assert documents_of(tmp_path / name, encoding="utf-8", skip_bad_rows=True) == DOCUMENTS[:70] + DOCUMENTS[71:]
+
+
+def test_python_gets_the_pairs_of_a_data_frame_and_gzip_output_is_gzip(tmp_path):
+    expected = [pair for text in PASSAGES for pair in pseudo_summaries(text)]
+    frame = pandas.DataFrame({"id": range(20), "text": PASSAGES})
+    assert list(write_pseudo_summaries(corpus=frame).pairs) == expected
+    written = write_pseudo_summaries(corpus=DEMO / "corpus.txt", output=tmp_path / "pairs.jsonl.gz")
+    assert gzip.decompress(written.output.read_bytes()).count(b"\n") == written.count == len(expected)

@@ -9,7 +9,7 @@ import numpy as np
 from t5_finetune.feed.encoded import Encoder, encode_files
 from t5_finetune.feed.survey import SIDES, describe, survey
 from t5_finetune.model.config import SIZES
-from t5_finetune.settings.data import Lengths, Reading
+from t5_finetune.settings.data import Input, Lengths, Reading
 from t5_finetune.settings.jobs import Inspect
 from t5_finetune.text.reading.pairs import PairFile, readable_again
 from t5_finetune.text.tokenizers.adapt import unwritable_note
@@ -63,8 +63,9 @@ class _Characters(Tokenizer):
 def inspect(settings: Inspect) -> Inspection:
     data = [readable_again(item) for item in (settings.file, settings.valid) if item is not None]
     saved = saved_settings(settings.model) if settings.model else None
-    files = [PairFile(item, Reading.of(settings), templates=saved[0].templates() if saved else None) for item in data]
-    lengths = Lengths.parse((saved[0].lengths() if saved else {}) | Lengths.given_in(settings))
+    model_input = saved[0] if saved else Input()
+    files = [PairFile(item, Reading.of(settings), templates=model_input.templates(settings.task)) for item in data]
+    lengths = Lengths.parse(model_input.lengths() | Lengths.given_in(settings))
     named = settings.tokenizer or (None if settings.model in SIZES else settings.model)
     tokenizer, unit = (find_tokenizer(named), "tokens") if named else (_Characters(b""), "characters")
     first, *others = encode_files(files, Encoder.of(tokenizer, lengths))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 from t5_finetune.console import excerpt, say
 from t5_finetune.errors import UserError
@@ -61,7 +62,7 @@ def _tokenizer(session: Session, settings: Pretrain, corpus: Corpus) -> Tokenize
     sentinels = settings.objective == "span-corruption"
 
     def adapt(tokenizer: Tokenizer) -> Tokenizer:
-        options = NewTokens.of(settings).model_dump() | {"max_unknown": settings.max_unknown}
+        options: dict[str, Any] = NewTokens.of(settings).model_dump() | {"max_unknown": settings.max_unknown}
         return adapt_to_corpus(tokenizer, _documents(corpus), sentinels=sentinels, **options)
 
     tokenizer = session.tokenizer(partial(_documents, corpus), adapt)

@@ -20,6 +20,7 @@ from t5_finetune.text.labels import are_labels
 from t5_finetune.text.reading import names
 from t5_finetune.text.reading.pairs import PairFile, readable_again
 from t5_finetune.text.reading.table import normalized
+from t5_finetune.text.template import TaskUnknown
 
 ROLES = ("train", "valid", "test")
 _SAMPLE_TARGETS = 1000  # of each training file, to tell whether they are labels
@@ -96,7 +97,13 @@ class RunFiles:
                 keep = self._settings.keep_column if role != "train" or not self._settings.valid else ()
                 for task, file, data in zip(_task_names(files), files, self._data[role], strict=True):
                     offered = self._offered(task, templates, training)
-                    pairs = PairFile(data, self._reading(role, task, file, training), True, offered, keep)
+                    try:
+                        pairs = PairFile(data, self._reading(role, task, file, training), True, offered, keep)
+                    except TaskUnknown:
+                        raise UserError(
+                            f"Which of the tasks {dict(offered)} is the {role} data {task!r} of? Name it with task = "
+                            "in the file's table in a config, or give --source-template."
+                        ) from None
                     opened.append(TaskFile(role, task, file, pairs))
             self._opened[key] = opened
         return self._opened[key]

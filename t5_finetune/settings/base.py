@@ -79,7 +79,8 @@ class Settings(BaseModel):
         name = flag(str(first["loc"][0]))
         if first["type"] == "missing":
             raise UserError(f"{name} is required")
-        raise UserError(f"{name} {first['input']!s:.80}: {message}")
+        value = f" {first['input']!s:.80}" if isinstance(first["input"], str | int | float) else ""
+        raise UserError(f"{name}{value}: {message}")
 
     @classmethod
     def given_in(cls, settings: BaseModel) -> dict[str, Any]:

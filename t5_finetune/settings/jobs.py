@@ -20,6 +20,7 @@ _MODEL_OR_SIZE = f"{_MODEL}; or tiny, small or base, for random weights"
 _CORPUS = "JSON Lines or plain text: files, folders or globs, gzip too"
 _VARIANT = "how to score; auto goes by each row's script"
 _JSON = "print the result as JSON"
+_TASK = "whose template to use, if the model learned several (default: the one that fits)"
 _KEEP = "a column to copy into each prediction's line, such as an id; repeatable"
 _SCORER = "a function of a prediction and its list of references; its mean is the score named custom"
 
@@ -67,7 +68,7 @@ class _Inference(Predicting, Prompt, Decoding, Reading):
 
     batch_size: int | None = option(None, "texts in one batch, over all devices (default: by device)", ge=1)
     seed: int = option(0, "seeds sampling", ge=0, lt=2**32)
-    task: str | None = option(None, "whose template to use, if the model learned several (default: the one that fits)")
+    task: str | None = option(None, _TASK)
 
 
 class Generate(_Inference):
@@ -99,6 +100,7 @@ class Inspect(Lengths, Reading):
     valid: Any = option(None, "a second file, to check for overlap with the first")
     model: str | None = option(None, "count in this model's tokens (default: in characters)")
     tokenizer: str | None = option(None, "count in this tokenizer's tokens")
+    task: str | None = option(None, _TASK)
     as_json: bool = option(False, _JSON, validation_alias="json")
 
 

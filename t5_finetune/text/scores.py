@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -100,6 +101,7 @@ class _Statistics:
                 found = [row_scores.original_rouge(prediction, target) for target in targets]
                 found = [figures | {"bleu": row_scores.original_bleu(prediction, targets)} for figures in found]
             else:
+                prediction, *targets = (unicodedata.normalize("NFC", text) for text in (prediction, *targets))
                 found = [row_scores.rouge(prediction, target, row_variant) for target in targets]
                 bleu = _bleu(row_variant).sentence_score(prediction, targets)
                 bleu_counts.append([*bleu.counts, *bleu.totals, bleu.sys_len, bleu.ref_len])

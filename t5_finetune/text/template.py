@@ -45,9 +45,13 @@ class Template:
         return self.fill([text.strip()])
 
 
+class TaskUnknown(UserError):
+    pass
+
+
 def only_template(templates: Mapping[str, str]) -> Template | None:
     """The template for texts that come without columns, from a model's templates by task."""
-    if len(templates) > 1:
+    if len(set(templates.values())) > 1:
         choices = " or ".join(f"--task {task!r}" for task in templates)
-        raise UserError(f"The model learned several tasks, each with its own template. Which is this? Give {choices}.")
+        raise TaskUnknown(f"The model learned several tasks, each with its template. Which is this? Give {choices}.")
     return next(map(Template, templates.values()), None)

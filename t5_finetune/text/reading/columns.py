@@ -147,6 +147,8 @@ class Sample:
         fits = self.named(usual | names.EITHER, taken)
         if not other_is_known and not self.named(others, [*taken, *fits]):
             fits = [column for column in fits if self.meaning(column) not in names.EITHER] or fits
+        if side == "target" and "question" in map(self.meaning, taken):  # and not, say, its article's title
+            fits = self.named(names.ANSWERS, taken) or fits
         if len(fits) > 1:
             joined = f", or {self.template_flag(fits)} to use them all" if flag == "--source-column" else ""
             raise UserError(
@@ -195,11 +197,13 @@ def _known_layout(sample: Sample, taken: Sequence[Column]) -> Template | None:
 
 
 def _fitting_template(sample: Sample, saved: Mapping[str, str]) -> Template | None:
-    """Of a model's templates, the one whose columns the table has."""
-    fitting = {
-        task: text for task, text in saved.items() if all(sample.matches(name) for name in Template(text).fields)
-    }
-    return only_template(fitting if len(set(fitting.values())) > 1 else dict(list(fitting.items())[:1]))
+    """Of a model's templates, the one whose columns the table has. Numbers are those of a table without names."""
+
+    def has(name: str) -> bool:
+        return bool(sample.matches(name)) and not (name.isdecimal() and sample.has_names)
+
+    fitting = {task: text for task, text in saved.items() if all(map(has, Template(text).fields))}
+    return only_template(fitting)
 
 
 def _check_nothing_is_dropped(sample: Sample, sources: list[Column], unused: list[Column]) -> None:

@@ -12,6 +12,7 @@ from t5_finetune.text.reading.header import has_known_names
 from t5_finetune.text.reading.table import Malformed, Row, Table
 from t5_finetune.text.reading.text_file import MAX_RECORD, LocalFile, lines, open_text, suffix, too_long
 
+_DECLARED = re.compile(r"sep=(.)\n")  # Excel's first line
 _NO_DELIMITER = "\0"
 _DELIMITER_NAMES = {"\t": "tabs", ",": "commas", ";": "semicolons"}
 _SAMPLE_LINES = 500
@@ -46,7 +47,7 @@ def _fitting(widths: Counter[int]) -> int:
 
 
 def _delimiter(sample: list[str], path: LocalFile) -> str:
-    if sample and (declared := re.fullmatch(r"sep=(.)\n", sample[0])):
+    if sample and (declared := _DECLARED.fullmatch(sample[0])):
         return declared[1]
 
     def fraction(delimiter: str) -> float:
@@ -118,7 +119,8 @@ def delimited_table(path: LocalFile, encoding: str, options: Reading, needs_targ
     with open_text(path, encoding) as file:
         sample = list(islice(lines(file, path), _SAMPLE_LINES))
     delimiter, kind = _delimiter(sample, path), suffix(path.path)
-    if _is_one_column(sample, delimiter, path, options, needs_targets):
+    is_declared = bool(sample and _DECLARED.fullmatch(sample[0]))
+    if not is_declared and _is_one_column(sample, delimiter, path, options, needs_targets):
         delimiter = _NO_DELIMITER
     if options.quotes:
         quoted = options.quotes == "spreadsheet"
@@ -129,7 +131,7 @@ def delimited_table(path: LocalFile, encoding: str, options: Reading, needs_targ
 
     def rows() -> Iterator[Row]:
         with open_text(path, encoding) as file:
-            yield from _parse(lines(file, path), delimiter, quoted, path)
+            yield from islice(_parse(lines(file, path), delimiter, quoted, path), 1 if is_declared else 0, None)
 
     if delimiter == _NO_DELIMITER:
         form = "one column, not divided at any mark"

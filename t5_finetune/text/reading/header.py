@@ -55,6 +55,10 @@ def find_header(rows: list[list[Any]], options: Reading) -> Header | None:
         return None
     counts = Counter(len(filled(cells)) for cells in rows)
     usual_count = max(counts, key=lambda count: (counts[count], count))
+    if max(counts) == 1:  # a title fills as many cells as the header does
+        for index, cells in enumerate(rows[:5]):
+            if has_known_names(cells, options):
+                return Header(index, certain=True)
     for index, cells in enumerate(rows[:20]):
         count = len(filled(cells))
         if (count > 1 or usual_count == 1) and has_known_names(cells, options):

@@ -236,7 +236,7 @@ class PairFile:
         return None
 
     def _data_rows(self) -> Iterator[Row]:
-        """Rows below the header. In a list of sources a blank row is an empty source, so that none shifts."""
+        """Rows below the header. Amid a list of sources a blank row is an empty source, so that none shifts."""
         columns, order = self.columns, None
         keeps_blanks = not self.targets and columns.width > 0 and not columns.unused and len(columns.sources) == 1
         blanks: list[Row] = []
@@ -259,8 +259,6 @@ class PairFile:
                 elif order:
                     cells = Malformed(f"{len(cells)} cells where {len(order)} were expected")
             yield number, cells
-        if not self._table.may_have_header:
-            yield from blanks
 
     def __iter__(self) -> Iterator[Record]:
         self._empty, self._skipped = _Tally(), _Tally()
