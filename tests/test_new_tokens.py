@@ -13,6 +13,7 @@ from t5_finetune import DataGenerator, UserError, finetune, load_model, load_pai
 from t5_finetune.cli.main import run
 from t5_finetune.settings.loading import Loading
 from t5_finetune.text.tokenizers.adapt import adapt_tokenizer
+from t5_finetune.text.tokenizers.word_piece import WordPiece
 from t5_finetune.weights.load import load_checkpoint
 
 FLAN = "google/flan-t5-small"
@@ -86,6 +87,12 @@ def test_the_wrong_language_is_refused_with_its_commonest_characters(flan, side)
     assert adapt_tokenizer(flan, [("a", "{}"), ("b", "{<}")]).vocab_size == flan.vocab_size + 3
 
 
+def test_a_vocabulary_of_whole_words_lacks_nothing_though_it_has_no_letters():
+    tokenizer = WordPiece("\n".join(["[PAD]", "[UNK]", "[CLS]", "[SEP]", *(f"w{n}" for n in range(100))]).encode())
+    pairs = [(f"w{n} w{n + 1} w7", f"w{n} w3") for n in range(99)]
+    assert adapt_tokenizer(tokenizer, pairs).fingerprint == tokenizer.fingerprint
+
+
 def test_fit_stops_on_the_wrong_language(pieces):
     model = placed(small_checkpoint(pieces), train=True)
     with pytest.raises(UserError, match=r"lacks are о .*max_unknown"):
@@ -151,7 +158,7 @@ def bookings(count):
 @pytest.mark.slow
 def test_flan_t5_small_learns_to_write_json(tmp_path):
     pairs = bookings(360)
-    settings = {"batch_size": 16, "epochs": 5, "learning_rate": 1e-3, "gpus": "none", "output": tmp_path}
+    settings = {"batch_size": 16, "epochs": 3, "gpus": "none", "output": tmp_path}
     finetune(model=FLAN, train=pairs[:300], valid=pairs[300:], **settings)
 
     def parses(text):

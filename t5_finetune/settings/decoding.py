@@ -46,3 +46,7 @@ class Decoding(Settings):
             return self
         room = max(self.min_length, min(2 * longest, longest + 128), 1)
         return self.model_copy(update={"max_length": _LENGTH_STEP * math.ceil(room / _LENGTH_STEP)})
+
+
+# Nothing is known of how long the outputs of another library's model are.
+FOREIGN_DECODING = Decoding.model_construct(max_length=0)

@@ -12,6 +12,7 @@ import numpy as np
 from t5_finetune.errors import UserError, reading
 from t5_finetune.model.config import ModelConfig
 from t5_finetune.model.parameters import parameters_of
+from t5_finetune.settings.decoding import FOREIGN_DECODING
 from t5_finetune.text.tokenizers.base import Tokenizer
 from t5_finetune.text.tokenizers.word_piece import WordPiece
 from t5_finetune.weights.checkpoint import Checkpoint, Naming, Tensors, give_all, take_all, with_output_scale
@@ -146,7 +147,7 @@ def read(path: Path, tokenizer: Tokenizer | None) -> Checkpoint:
     has_gin = path.name.startswith("model.ckpt-") and path.with_name("operative_config.gin").exists()
     if has_slots or (has_gin and not isinstance(tokenizer, WordPiece)):
         origin = f"Google's TensorFlow checkpoint {path.name}, so Google's function"
-        return Checkpoint(config.as_function("google"), tensors, origin=origin)
+        return Checkpoint(config.as_function("google"), tensors, decoding=FOREIGN_DECODING, origin=origin)
     config = config.as_function("bert4keras")
     saved = read_json(path.with_name("config.json")) if path.with_name("config.json").exists() else {}
     if activation := saved.get("hidden_act"):
@@ -155,7 +156,8 @@ def read(path: Path, tokenizer: Tokenizer | None) -> Checkpoint:
             raise UserError(f"{path.with_name('config.json')} names the activation {name}, which is not supported.")
         config = config.changed(activation=_ACTIVATIONS[name])
     config = config.changed(cross_position_bias=bool(saved.get("cross_position_bias", True)))
-    return Checkpoint(config, tensors, origin=f"bert4keras's weights {path.name}, so bert4keras's function")
+    origin = f"bert4keras's weights {path.name}, so bert4keras's function"
+    return Checkpoint(config, tensors, decoding=FOREIGN_DECODING, origin=origin)
 
 
 def model_name(config: ModelConfig) -> str:

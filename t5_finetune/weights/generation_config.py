@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from t5_finetune.console import say
-from t5_finetune.settings.decoding import Decoding
+from t5_finetune.settings.decoding import FOREIGN_DECODING, Decoding
 from t5_finetune.weights.checkpoint import Checkpoint
 
 # Our settings, and their names there.
@@ -53,7 +53,7 @@ def read(saved: Mapping[str, Any]) -> Decoding:
     if ignored:
         say(f"These generation settings of the model are not applied: {', '.join(ignored)}.")
     values = {ours: saved[theirs] for ours, theirs in _names(beams, sample).items() if theirs in saved}
-    return Decoding(max_length=0).changed(values)
+    return FOREIGN_DECODING.changed(values)
 
 
 def write(checkpoint: Checkpoint) -> dict[str, Any]:

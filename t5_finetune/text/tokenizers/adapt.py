@@ -5,6 +5,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 
 from t5_finetune.console import say
 from t5_finetune.errors import UserError
@@ -15,6 +16,7 @@ from t5_finetune.text.tokenizers.tokenizer_json import clean_up
 MAX_UNKNOWN = 0.15
 _SAMPLE_PAIRS = 5000  # a sample has up to twice as many
 _SAMPLE_CHARACTERS = 3_000_000
+_PLACES_TRIED = 10
 _NAMED = 12  # characters that a message lists
 _BREAK = re.compile(r"[\n\r\t] {0,32}")  # with the indentation after it
 _LOOK_ALIKES = dict(zip("{}<>[]\\^`~|“”‘’«»—–", '()()()/*\'-/""\'\'""--', strict=True))
@@ -28,6 +30,10 @@ class _Survey:
     breaks: Counter[str] = field(default_factory=Counter)
     specials: set[str] = field(default_factory=set)
     sample: list[tuple[str, str]] = field(default_factory=list)
+
+    def text(self, side: int) -> str:
+        """The sample's sources (0) or targets (1), joined."""
+        return " ".join(_first_characters(pair[side] for pair in self.sample))
 
 
 def _any_of(tokens: Iterable[str]) -> re.Pattern[str]:
@@ -69,13 +75,27 @@ def _first_characters(texts: Iterable[str]) -> Iterator[str]:
             return
 
 
-def _missing(tokenizer: Tokenizer, counts: Counter[str]) -> list[str]:
-    """The commonest first. WordPiece may know a character at the start of a word, and not within one."""
+def _is_lost(tokenizer: Tokenizer, character: str, text: str) -> bool:
+    """Whether it mostly becomes an unknown token where it stands in `text`: a vocabulary may have it only in words."""
+    verdicts = []
+    for match in islice(re.finditer(re.escape(character), text), _PLACES_TRIED):
+        before, after = text[max(0, match.start() - 30) : match.end()], text[match.start() : match.end() + 30]
+        word = before.split()[-1] + after.split()[0][1:]
+        ids, plain = tokenizer.ids(word), character.lower()
+        kept = tokenizer.text(ids).lower().count(plain)
+        verdicts.append(tokenizer.unknown_id in ids and kept < word.lower().count(plain))
+    return 2 * sum(verdicts) >= len(verdicts)
+
+
+def _missing(tokenizer: Tokenizer, counts: Counter[str], text: str) -> list[str]:
+    """Those of the counted characters that the vocabulary lacks, the commonest first. `text` shows them in use."""
 
     def is_missing(character: str) -> bool:
         if character.isspace() or character == UNKNOWN:
             return False
-        return tokenizer.unknown_id in tokenizer.ids(character if tokenizer.keeps_spacing else 2 * character)
+        # WordPiece may know a character at the start of a word, and not within one.
+        alone = character if tokenizer.keeps_spacing else 2 * character
+        return tokenizer.unknown_id in tokenizer.ids(alone) and _is_lost(tokenizer, character, text)
 
     return [character for character, _ in counts.most_common() if is_missing(character)]
 
@@ -97,14 +117,15 @@ def _listed(tokens: Sequence[str]) -> str:
 
 def commonest_missing(tokenizer: Tokenizer, texts: Iterable[str]) -> str:
     """A sentence for a message, from the first of the texts. It is empty if the vocabulary lacks nothing."""
-    missing = _missing(tokenizer, Counter("".join(_first_characters(texts))))
+    text = " ".join(_first_characters(texts))
+    missing = _missing(tokenizer, Counter(text), text)
     return f"The commonest characters that it lacks are {_listed(missing)}." if missing else ""
 
 
-def _check_language(tokenizer: Tokenizer, counts: Counter[str], limit: float, what: str) -> None:
+def _check_language(tokenizer: Tokenizer, counts: Counter[str], text: str, limit: float, what: str) -> None:
     """Goes by letters: a few missing symbols can be added, and a missing alphabet means another model."""
     letters = Counter({character: count for character, count in counts.items() if character.isalpha()})
-    missing = _missing(tokenizer, letters)
+    missing = _missing(tokenizer, letters, text)
     share = sum(letters[character] for character in missing) / max(1, letters.total())
     if share > limit:
         raise UserError(
@@ -115,13 +136,13 @@ def _check_language(tokenizer: Tokenizer, counts: Counter[str], limit: float, wh
 
 
 def _check_pairs(tokenizer: Tokenizer, survey: _Survey, limit: float) -> None:
-    sources = "".join(_first_characters(source for source, _ in survey.sample))
-    _check_language(tokenizer, Counter(sources), limit, "the training sources")
-    _check_language(tokenizer, survey.characters, limit, "the training targets")
+    sources = survey.text(0)
+    _check_language(tokenizer, Counter(sources), sources, limit, "the training sources")
+    _check_language(tokenizer, survey.characters, survey.text(1), limit, "the training targets")
 
 
 def _unwritable(tokenizer: Tokenizer, survey: _Survey) -> list[str]:
-    return _missing(tokenizer, survey.characters) + _lost_breaks(tokenizer, survey.breaks)
+    return _missing(tokenizer, survey.characters, survey.text(1)) + _lost_breaks(tokenizer, survey.breaks)
 
 
 def unwritable_note(tokenizer: Tokenizer, targets: Iterable[str]) -> str | None:
@@ -219,7 +240,7 @@ def adapt_to_corpus(
 ) -> Tokenizer:
     """`adapt_tokenizer` for pretraining, from the corpus's first documents. `sentinels` is for span corruption."""
     survey = _survey(tokenizer, (("", document) for document in _first_characters(documents)), add_token)
-    _check_language(tokenizer, survey.characters, max_unknown, "the corpus")
+    _check_language(tokenizer, survey.characters, survey.text(1), max_unknown, "the corpus")
     characters = _characters_to_add(tokenizer, survey, add_characters)
     new = _extended(tokenizer, characters, list(dict.fromkeys(add_token)), sentinels)
     return new.with_options(target_specials=list(new.sentinels) if sentinels else sorted(survey.specials))

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
+from t5_finetune.console import say
 from t5_finetune.errors import UserError, reading
 from t5_finetune.text.tokenizers import transformers_folder
 from t5_finetune.text.tokenizers.base import OPTIONS_FILE, Options, Tokenizer
@@ -48,9 +49,17 @@ def _is_t5_pegasus(folder: transformers_folder.Folder) -> bool:
     """Its ports name no tokenizer or the wrong one, but BertTokenizer has no use for Chinese words in a vocabulary."""
     if not folder.has("vocab.txt") or folder.has("spiece.model"):
         return False
+    if folder.named_class in _PEGASUS_CLASSES:
+        return True
+    if not _CHINESE_WORD.search((folder.path / "vocab.txt").read_text("utf-8", errors="replace")):
+        return False
     if folder.named_class in ("", T5_CLASS):
-        return bool(_CHINESE_WORD.search((folder.path / "vocab.txt").read_text("utf-8", errors="replace")))
-    return folder.named_class in _PEGASUS_CLASSES
+        return True
+    say(
+        f"{folder.path} names {folder.named_class}, which never gives the Chinese words of its vocabulary. If it is a "
+        "port of T5-PEGASUS, name its vocab.txt with --tokenizer."
+    )
+    return False
 
 
 def read_foreign(path: Path) -> Tokenizer | None:

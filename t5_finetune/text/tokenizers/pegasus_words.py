@@ -5,7 +5,7 @@ Exports hold a copy of this file, so it imports nothing of t5-finetune.
 
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import lru_cache
 from itertools import repeat
 
@@ -55,6 +55,14 @@ def join_tokens(tokens: Iterable[str], letters: str = "A-Za-z") -> str:
     return text
 
 
+def _any_of(tokens: Collection[str]) -> re.Pattern[str]:
+    """Finds the longest. There may be thousands of single characters, which one class finds much faster."""
+    choices = [re.escape(token) for token in sorted(tokens, key=len, reverse=True) if len(token) > 1]
+    if characters := "".join(token for token in tokens if len(token) == 1):
+        choices.append(f"[{re.escape(characters)}]")
+    return re.compile(f"({'|'.join(choices)})")
+
+
 class PegasusWords:
     def __init__(self, tokens: list[str], added: Mapping[str, int]) -> None:
         """`added` are tokens that are found whole, before any other step. Those that `tokens` lacks follow them."""
@@ -63,8 +71,7 @@ class PegasusWords:
         self.special_ids = {number for number, token in enumerate(tokens) if _SPECIAL.fullmatch(token)}
         self._hidden_ids = self.special_ids - set(added.values())
         self.added, self._unknown_id = added, self.vocab["[UNK]"]
-        longest_first = sorted(added, key=len, reverse=True)
-        self._added_pattern = re.compile(f"({'|'.join(map(re.escape, longest_first))})")
+        self._added_pattern = _any_of(added)
         self._word_piece = WordPiece(self.vocab, unk_token="[UNK]", max_input_chars_per_word=200)
         self._cached_spelling = lru_cache(_CACHED_WORDS)(self._spelling)
 
