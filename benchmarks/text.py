@@ -15,7 +15,7 @@ import numpy as np
 
 from benchmarks.harness import print_table
 from benchmarks.workloads import wikipedia
-from t5_finetune import load_pairs, load_tokenizer, pseudo_summaries
+from t5_finetune import load_pairs, load_tokenizer
 from t5_finetune.feed.corpus_feed import Objective, _tasks
 from t5_finetune.feed.encoded import Encoder
 from t5_finetune.feed.examples import batched
@@ -49,24 +49,15 @@ def _timed(function: Callable[[list[str]], list], texts: list[str]) -> tuple[flo
     return len(texts) / (time.process_time() - start), results
 
 
-def ids_in_bulk(tokenizer: Tokenizer, texts: list[str]) -> list:
+def our_ids(tokenizer: Tokenizer, texts: list[str]) -> list:
     """As finetune.py does."""
     return [ids for task in _tasks(texts) for ids in tokenizer.wrap_all(tokenizer.ids_of_all(task))]
 
 
-def ids_singly(tokenizer: Tokenizer, texts: list[str]) -> list:
-    return list(map(tokenizer.encode, texts))
-
-
-def pairs_in_bulk(tokenizer: Tokenizer, texts: list[str]) -> list:
+def our_pairs(tokenizer: Tokenizer, texts: list[str]) -> list:
     """As train.py's workers do."""
     objective, random = Objective("pseudo-summary", Encoder(tokenizer, "", 384, 128)), np.random.default_rng(0)
     return [side for task in _tasks(texts) for example in objective.examples(task, random) for side in example]
-
-
-def pairs_singly(tokenizer: Tokenizer, texts: list[str]) -> list:
-    pairs = (pair for text in texts for pair in pseudo_summaries(text))
-    return [ids for source, target in pairs for ids in (tokenizer.encode(source, 384), tokenizer.encode(target, 128))]
 
 
 def main() -> None:
@@ -100,25 +91,20 @@ def main() -> None:
     documents = wikipedia(data)
     rows = []
     for name, texts, ours, original in [
-        ("CSL abstracts to ids", abstracts, (ids_in_bulk, ids_singly), their_ids),
-        ("Wikipedia passages to id pairs", documents, (pairs_in_bulk, pairs_singly), their_pairs),
-        (
-            "Five passages to a document",
-            list(map("\n".join, batched(documents, 5))),
-            (pairs_in_bulk, pairs_singly),
-            their_pairs,
-        ),
+        ("CSL abstracts to ids", abstracts, our_ids, their_ids),
+        ("Wikipedia passages to id pairs", documents, our_pairs, their_pairs),
+        ("Five passages to a document", list(map("\n".join, batched(documents, 5))), our_pairs, their_pairs),
     ]:
         rates = []
         for _ in range(3):  # each time with a new tokenizer, which has seen no word
             slow, expected = _timed(original, texts)
-            timed = [_timed(partial(function, loaded()), texts) for function in ours]
-            if any(list(map(list, found)) != expected for _, found in timed):
+            fast, found = _timed(partial(ours, loaded()), texts)
+            if list(map(list, found)) != expected:
                 raise SystemExit(f"{name}: the ids differ from the original's.")
-            rates.append([slow, *(rate for rate, _ in timed)])
-        slow, *fast = np.median(rates, axis=0)
-        rows.append([name, f"{slow:,.0f}", *(f"{rate:,.0f} ({rate / slow:.1f}x)" for rate in fast)])
-    print_table(["A second", "Original", "Ours, in the commands", "Ours, a call for each text"], rows)
+            rates.append([slow, fast])
+        slow, fast = np.median(rates, axis=0)
+        rows.append([name, f"{slow:,.0f}", f"{fast:,.0f} ({fast / slow:.1f}x)"])
+    print_table(["A second", "Original", "Ours"], rows)
 
 
 if __name__ == "__main__":

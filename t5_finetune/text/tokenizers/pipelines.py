@@ -127,6 +127,17 @@ def all_ids(pipeline: Pipeline) -> dict[str, int]:
     return model_ids(pipeline) | {token["content"]: token["id"] for token in pipeline["added_tokens"]}
 
 
+def token_id(pipeline: Pipeline, token: str) -> int | None:
+    """For a few special tokens, this is much faster than `all_ids` of a large vocabulary."""
+    vocab = pipeline["model"]["vocab"]
+    for added in pipeline["added_tokens"]:
+        if added["content"] == token:
+            return added["id"]
+    if isinstance(vocab, dict):
+        return vocab.get(token)
+    return next((number for number, (piece, _) in enumerate(vocab) if piece == token), None)
+
+
 def added_token(content: str, special: bool = False, **flags: bool) -> Pipeline:
     defaults = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False}
     return {"content": content, **defaults, **flags, "special": special}
@@ -179,7 +190,7 @@ def set_wrapping(pipeline: Pipeline, opening: Sequence[str], end: str) -> None:
     def special(name: str) -> Pipeline:
         return {"SpecialToken": {"id": name, "type_id": 0}}
 
-    ids = all_ids(pipeline)
+    ids = {name: token_id(pipeline, name) for name in (*opening, end)}
     single = [*map(special, opening), {"Sequence": {"id": "A", "type_id": 0}}, special(end)]
     pipeline["post_processor"] = {
         "type": "TemplateProcessing",

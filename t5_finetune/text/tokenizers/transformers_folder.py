@@ -230,8 +230,8 @@ def added_texts(folder: Folder) -> list[str]:
 
 
 def _first_known(pipeline: Pipeline, *tokens: str | dict[str, Any] | None) -> str | None:
-    ids = pipelines.all_ids(pipeline)
-    return next((_content(token) for token in tokens if token and _content(token) in ids), None)
+    names = (_content(token) for token in tokens if token)
+    return next((name for name in names if pipelines.token_id(pipeline, name) is not None), None)
 
 
 def finish(pipeline: Pipeline, config: dict[str, Any], model_config: dict[str, Any], name: str = "") -> TokenizerJson:
@@ -244,10 +244,11 @@ def finish(pipeline: Pipeline, config: dict[str, Any], model_config: dict[str, A
         raise UserError("This tokenizer does not end a text with one end token, such as </s>, which T5 needs.")
     pipelines.set_wrapping(pipeline, opening, end)
     pad = _first_known(pipeline, config.get("pad_token"), "<pad>", "[PAD]")
+    pad_id = pipelines.token_id(pipeline, pad) if pad else model_config.get("pad_token_id")
     options = Options(
         transformers_class=name if name in (T5_CLASS, BYTE_CLASS) else "",
         split_special_tokens=bool(config.get("split_special_tokens")),
-        pad_id=pipelines.all_ids(pipeline)[pad] if pad else model_config.get("pad_token_id") or 0,
+        pad_id=pad_id or 0,
         clean_up=bool(config.get("clean_up_tokenization_spaces")) and pipelines.model_type(pipeline) != "BPE",
     )
     return TokenizerJson.of(pipeline, options)
