@@ -2,12 +2,14 @@
 
 import json
 import random
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import DEMO, placed, read_lines, saved, small_checkpoint
+from support import DEMO, cli, placed, read_lines, saved, small_checkpoint
 
 from t5_finetune import DataGenerator, UserError, finetune, load_model, load_pairs, load_tokenizer, pretrain
 from t5_finetune.cli.main import run
@@ -37,11 +39,16 @@ def adapted(flan):
 
 
 def test_targets_come_back_whole_and_the_new_tokens_are_named(flan, capsys):
-    assert all(flan.decode(flan.encode(target), source) != target for source, target in PAIRS)
+    assert all(flan.decode(flan.encode(target)) != target for target in TARGETS)
     new = adapt_tokenizer(flan, PAIRS)
     assert "lacked: { } < ú ñ í and line breaks." in capsys.readouterr().err
-    assert [new.decode(new.encode(target), source) for source, target in PAIRS] == TARGETS
+    assert [new.decode(new.encode(target), "Say it") for target in TARGETS] == TARGETS
     assert all(new.encode(source) == flan.encode(source) for source, _ in NEWS)
+
+
+def test_without_new_tokens_the_source_gives_back_unknown_characters(flan):
+    for source, target in PAIRS[:2]:
+        assert flan.decode(flan.encode(target), source) == target.replace("\n", " ")
 
 
 @given(st.lists(st.sampled_from([*"{}<úñ", "a", "the ", "1", '"', "\nx", "\n  x", "\n    x"]), min_size=1, max_size=12))
@@ -169,3 +176,28 @@ def test_flan_t5_small_learns_to_write_json(tmp_path):
 
     rows = read_lines(tmp_path / "predictions.jsonl")
     assert len(rows) == 60 and sum(parses(row["prediction"]) for row in rows) >= 57
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["flan", "words"])
+def test_a_saved_models_example_reads_and_writes_the_new_tokens(tmp_path, request, name):
+    tokenizer = adapt_tokenizer(request.getfixturevalue(name), [("a", "a {b}\nc")], add_token=["<sep>"])
+    checkpoint, texts = small_checkpoint(tokenizer), ["a {b}\nc<sep> 1000000", "d"]
+    checkpoint.tensors["output"][-4:] *= 5
+    model, output = saved(checkpoint, tmp_path / "model"), tmp_path / "served"
+    limits = ["--max-length", 6, "--max-source-length", 16]
+    cli(
+        "export",
+        "--model",
+        model,
+        "--format",
+        "saved-model",
+        "--output",
+        output,
+        *limits,
+        env={"KERAS_BACKEND": "tensorflow"},
+    )
+    served = subprocess.run([sys.executable, output / "serve.py", *texts], capture_output=True, text=True)
+    expected = load_model(model).generate(texts, max_length=6, max_source_length=16, restore=False)
+    assert served.stdout == "\n".join(expected) + "\n", served.stderr
+    assert any(token in "".join(expected) for token in ("{", "}", "\n", "<sep>"))

@@ -158,14 +158,14 @@ class Tokenizer(ABC):
     def decode(self, ids: Iterable[int], source: str | None = None) -> str:
         """With `source`, what tokenizing loses (capitals, spacing, width, unknown characters) is restored."""
         numbers = [int(number) for number in ids]
-        if source is not None and self._restores(text := self.text(numbers)):
-            return restore(text, source, self.round_trip, self.options.habits or UNTRAINED, self.keeps_spacing)
-        return self.plain_text(numbers)
+        restored = None if source is None else self._restored(self.text(numbers), source)
+        return self.plain_text(numbers) if restored is None else restored
 
-    def _restores(self, text: str) -> bool:
+    def _restored(self, text: str, source: str) -> str | None:
         habits = self.options.habits
-        if not self.keeps_spacing:
-            return True
         if habits is None:
-            return bool(WIDE.search(text))  # other languages lose little, and stay as Transformers gives them
-        return bool(habits.spellings or habits.evidence) or UNKNOWN in text
+            # SentencePiece takes little from other languages than Chinese, so only unknown characters are restored.
+            habits = Habits() if self.keeps_spacing and not WIDE.search(text) else UNTRAINED
+        if self.keeps_spacing and not (habits.spellings or habits.evidence or UNKNOWN in text):
+            return None
+        return restore(text, source, self.round_trip, habits, self.keeps_spacing)

@@ -137,7 +137,8 @@ def _spell(plain: str, context: str, match: dict[int, int], source: list[_Unit],
     return habits.spellings.get(f"{context} {plain}", plain)
 
 
-def restore(text: str, source_text: str, round_trip: RoundTrip, habits: Habits, keeps_spacing: bool) -> str:
+def restore(text: str, source_text: str, round_trip: RoundTrip, habits: Habits, keeps_spacing: bool) -> str | None:
+    """None if there is nothing to restore."""
     output, source = _units(text), _units(source_text[:_SOURCE_CHARACTERS], round_trip)
     matches = _matches(output, source)
     written, changed = "", False
@@ -146,7 +147,7 @@ def restore(text: str, source_text: str, round_trip: RoundTrip, habits: Habits, 
             spelling = _spell_unknown(match, source, written)
         else:
             spelling = _spell(unit.plain, context, match, source, habits)
-        changed |= spelling != unit.spelling
+        changed |= spelling not in (unit.spelling, "")
         space = unit.space
         # A Chinese source's stray spaces are no model for its title: only those within Latin text are copied.
         if index and space in ("", " ") and not (keeps_spacing or WIDE.search(written[-1:] + spelling[:1])):
@@ -159,7 +160,7 @@ def restore(text: str, source_text: str, round_trip: RoundTrip, habits: Habits, 
         written += spelling
     if not keeps_spacing:
         return unicodedata.normalize("NFC", written.strip(" "))  # such tokenizers take Hangul syllables apart
-    return _pair_brackets(written.strip(" ")) if changed else text
+    return _pair_brackets(written.strip(" ")) if changed else None
 
 
 def _pair_brackets(text: str) -> str:
