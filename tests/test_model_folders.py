@@ -99,22 +99,6 @@ def test_weights_get_the_mode_of_the_files_beside_them(tmp_path):
     assert len(modes) == 1
 
 
-@pytest.mark.parametrize(
-    ("adapter", "has_weights", "message"),
-    [
-        ({"base_model_name_or_path": "google/flan-t5-small"}, True, "adapter beside its weights"),
-        ({"base_model_name_or_path": "google/flan-t5-small"}, False, "only a PEFT adapter for google/flan-t5-small"),
-        ({"peft_type": "LORA"}, False, "names no base model"),
-    ],
-)
-def test_an_adapter_is_refused_for_what_it_is(tmp_path, adapter, has_weights, message):
-    if has_weights:
-        foreign(tmp_path)
-    (tmp_path / "adapter_config.json").write_text(json.dumps(adapter))
-    with pytest.raises(UserError, match=message):
-        load_checkpoint(tmp_path, Loading())
-
-
 def test_a_trainers_folder_points_to_its_last_checkpoint(tmp_path):
     for step in (500, 1000, 1500):
         foreign(tmp_path / f"checkpoint-{step}")

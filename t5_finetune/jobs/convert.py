@@ -18,7 +18,7 @@ from t5_finetune.settings.jobs import Export, Prune, Transfer
 from t5_finetune.text.reading.corpus import Corpus
 from t5_finetune.text.reading.pairs import PairFile
 from t5_finetune.text.tokenizers.word_piece import WordPiece
-from t5_finetune.weights import bert4keras, huggingface, native, vocabulary
+from t5_finetune.weights import bert4keras, huggingface, native, peft, vocabulary
 from t5_finetune.weights.checkpoint import Checkpoint
 from t5_finetune.weights.exported_tokenizers import Encode
 from t5_finetune.weights.load import find_tokenizer, load_checkpoint
@@ -140,7 +140,7 @@ def _compare(checkpoint: Checkpoint, encode: Encode, settings: Export) -> IdComp
 def export(settings: Export) -> Exported:
     output = Path(settings.output).expanduser()
     with new_folder(output) as folder:
-        checkpoint = with_flags(settings)
+        checkpoint = with_flags(settings, keep_adapter=settings.format == "peft")
         if settings.format == "huggingface":
             encode = huggingface.write(checkpoint, folder)
             usage = "Load it with AutoModelForSeq2SeqLM and AutoTokenizer."
@@ -149,6 +149,11 @@ def export(settings: Export) -> Exported:
                     " That gives RoFormer's tokenizer, which needs rjieba and decodes Chinese with spaces; with "
                     "trust_remote_code=True, it gives exactly the model's."
                 )
+        elif settings.format == "peft":
+            encode, has_base = peft.write(checkpoint, folder, output)
+            usage = "Load it with PEFT's AutoPeftModelForSeq2SeqLM, and with AutoTokenizer."
+            if has_base:
+                usage += " Its base model lies beside it, since that has new tokens or is not one of Transformers'."
         elif settings.format == "bert4keras":
             encode = bert4keras.write(checkpoint, folder)
             name = bert4keras.model_name(checkpoint.config)

@@ -21,9 +21,9 @@ Rows = list[dict[str, Any]]
 _WINDOW_BATCHES = 16  # are sorted by length together, and written together
 
 
-def with_flags(settings: Generate | Evaluate | Export) -> Checkpoint:
+def with_flags(settings: Generate | Evaluate | Export, keep_adapter: bool = False) -> Checkpoint:
     """The model, with the user's flags over its saved input and decoding settings."""
-    checkpoint = load_checkpoint(str(settings.model), settings)
+    checkpoint = load_checkpoint(str(settings.model), settings, keep_adapter=keep_adapter)
     input_settings = Input.parse(checkpoint.input.model_dump() | Prompt.given_in(settings))
     return replace(checkpoint, input=input_settings, decoding=checkpoint.decoding.changed(Decoding.given_in(settings)))
 

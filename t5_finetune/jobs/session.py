@@ -180,7 +180,7 @@ class Session:
 
     def best_model(self) -> "T5Model":
         """In place of the model that was trained, if there is one: a device may have no room for two."""
-        best = load_checkpoint(self.folder.best, Loading())
+        best = load_checkpoint(self.folder.best, Loading(), keep_adapter=self._model is not None)
         if self._model is None:
             asked = self._asked
             settings = Predicting.parse({"precision": asked.predicting_precision, "memory_limit": asked.memory_limit})
@@ -257,12 +257,12 @@ class Session:
             self.note(finished=False)
             engine = self.engine()
             start, options = (folder.last, Loading()) if saved else (settings.model, settings)
-            checkpoint = load_checkpoint(start, options, settings.seed, tokenizer)
+            checkpoint = load_checkpoint(start, options, settings.seed, tokenizer, keep_adapter=True)
             checkpoint = replace(checkpoint, input=plan.input, decoding=plan.decoding)
-            about["architecture"] = checkpoint.config.describe()
             state = folder.optimizer_state() if saved else None
             model = self._model = place(checkpoint, engine, Building.of(settings), state)
             del checkpoint, state
+            about["architecture"] = model.config.describe()
             if not self.is_chief:
                 run.follow(model)
                 return run

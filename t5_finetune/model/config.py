@@ -13,6 +13,23 @@ _FIRST_FIELDS = (
 )
 
 
+class Adapter(BaseModel):
+    """What is trained on top of frozen weights: LoRA on some kernels, and a change to the rows of new tokens."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    rank: int = Field(default=0, ge=0)
+    alpha: float = 1.0
+    kernels: tuple[str, ...] = ()
+    new_ids: tuple[int, int] = (0, 0)  # the first, and the one after the last
+    new_rows_in: tuple[str, ...] = ()  # "embedding", "output"
+    base: str | None = None  # a Hub name or folder under which Transformers has the frozen weights
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank
+
+
 class ModelConfig(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -37,6 +54,7 @@ class ModelConfig(BaseModel):
     cross_position_bias: bool = False
     scale_output: bool = False
     attention_dropout: bool = True
+    adapter: Adapter | None = None
 
     @classmethod
     def of_size(cls, size: str, vocab_size: int) -> "ModelConfig":
@@ -69,11 +87,13 @@ class ModelConfig(BaseModel):
     def describe(self) -> str:
         feed_forward = f"gated {self.activation}" if self.gated else self.activation
         biases = ", a position bias in every layer" if self.bias_per_layer else ""
+        adapter = self.adapter
+        lora = f"; LoRA of rank {adapter.rank} on {len(adapter.kernels)} kernels" if adapter and adapter.rank else ""
         return (
             f"width {self.hidden_dim}, {self.encoder_layers}+{self.decoder_layers} layers, "
             f"{self.heads} heads of {self.head_dim}, vocabulary {self.vocab_size:,}; "
             f"{feed_forward}{biases}, {'tied' if self.tied else 'separate'} output matrix, "
             f"output scale {'on' if self.scale_output else 'off'}, "
             f"cross-attention position bias {'on' if self.cross_position_bias else 'off'}; "
-            f"start id {self.start_id}, end id {self.end_id}"
+            f"start id {self.start_id}, end id {self.end_id}{lora}"
         )

@@ -3,7 +3,8 @@
 Products are in the compute dtype. The residual stream, norms and activations are float32.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +23,22 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 # The sites of dropout within a layer. Those from 0 to 2 are the outputs of its sublayers.
 ACTIVATION_SITE, SELF_ATTENTION_SITE, CROSS_ATTENTION_SITE = 3, 4, 5
+SOURCE_LORA_SITE, _FIRST_LORA_SITE = 6, 7  # LoRA's inputs; each sublayer has two
+
+
+class LayerDropout(NamedTuple):
+    seeds: Tensor | None = None  # [tokens]
+    rate: float = 0.0
+    lora_rate: float = 0.0
+
+    def __call__(self, values: Tensor, site: int) -> Tensor:
+        return token_dropout(values, self.seeds, site, self.rate)
+
+    def for_lora(self, site: int) -> Callable[[Tensor], Tensor]:
+        return partial(token_dropout, seeds=self.seeds, site=site, rate=self.lora_rate)
+
+
+NO_DROPOUT = LayerDropout()
 
 
 class Sublayer(NamedTuple):
@@ -38,11 +55,14 @@ class Layer(NamedTuple):
     position_bias: Tensor | None = None  # the table, if each layer has one
 
 
-def layer_of(weights: Weights, stack: str, index: int, config: ModelConfig, dtype: str, float8: bool) -> Layer:
+def layer_of(
+    weights: Weights, stack: str, index: int, config: ModelConfig, dtype: str, float8: bool, frozen: Collection[str]
+) -> Layer:
     prefix = f"{stack}.{index}"
 
     def projection(name: str, roles: Sequence[str], float8_norm: Tensor | None = None) -> Projection:
-        return Projection.of(weights, [f"{prefix}.{name}.{role}" for role in roles], dtype, float8_norm)
+        names = [f"{prefix}.{name}.{role}" for role in roles]
+        return Projection.of(weights, names, config, dtype, frozen)._replace(float8_norm=float8_norm)
 
     def sublayer(name: str, roles_in: Sequence[str], role_out: str) -> Sublayer:
         norm = weights[f"{prefix}.{name}.norm"]
@@ -71,8 +91,7 @@ def apply_layer(
     attend_to_source: Callable[[Tensor], Tensor],
     config: ModelConfig,
     dtype: str,
-    dropout_rate: float = 0.0,
-    dropout_seeds: Tensor | None = None,
+    dropout: LayerDropout = NO_DROPOUT,
 ) -> Tensor:
     """The two functions take flat projections to flat outputs, so callers decide where keys and values come from."""
 
@@ -84,13 +103,14 @@ def apply_layer(
             inner = activation(gate) * up
         else:
             inner = activation(projected)
-        return ops.cast(token_dropout(inner, dropout_seeds, ACTIVATION_SITE, dropout_rate), dtype)
+        return ops.cast(dropout(inner, ACTIVATION_SITE), dtype)
 
     steps = [(layer.self_attention, attend_to_self), (layer.feed_forward, activate)]
     if layer.cross_attention is not None:
         steps.insert(1, (layer.cross_attention, attend_to_source))
     for site, (sublayer, function) in enumerate(steps):
         normed = ops.cast(rms_norm(hidden, sublayer.norm, config), dtype)
-        change = sublayer.project_out(function(sublayer.project_in(normed)))
-        hidden = hidden + token_dropout(ops.cast(change, "float32"), dropout_seeds, site, dropout_rate)
+        projected = sublayer.project_in(normed, dropout.for_lora(_FIRST_LORA_SITE + 2 * site))
+        change = sublayer.project_out(function(projected), dropout.for_lora(_FIRST_LORA_SITE + 2 * site + 1))
+        hidden = hidden + dropout(ops.cast(change, "float32"), site)
     return hidden

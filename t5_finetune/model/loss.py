@@ -18,8 +18,9 @@ class ChunkLoss(NamedTuple):
 TokenLoss = Callable[[Tensor, Tensor], ChunkLoss]
 
 
-def cross_entropy(logits: Tensor, labels: Tensor) -> ChunkLoss:
-    real = ops.cast(labels >= 0, "float32")
+def cross_entropy(logits: Tensor, labels: Tensor, label_smoothing: float = 0.0) -> ChunkLoss:
+    """Smoothing is Transformers' and PyTorch's. The totals hold the plain loss."""
+    real, size = ops.cast(labels >= 0, "float32"), logits.shape[1]
     top = ops.max(logits, axis=-1)
     exponentials = ops.exp(logits - top[:, None])
     normalizer = ops.sum(exponentials, axis=-1)
@@ -29,5 +30,8 @@ def cross_entropy(logits: Tensor, labels: Tensor) -> ChunkLoss:
         tokens=ops.sum(real),
         correct=ops.sum(ops.cast(label_logits >= top, "float32") * real),
     )
-    one_hot = ops.cast(ops.arange(logits.shape[1], dtype="int32") == labels[:, None], "float32")
-    return ChunkLoss(totals.loss, totals, exponentials * (real / normalizer)[:, None] - one_hot)
+    value, wanted = totals.loss, ops.cast(ops.arange(size, dtype="int32") == labels[:, None], "float32")
+    if label_smoothing:
+        value = value + label_smoothing * ops.sum((label_logits - ops.mean(logits, axis=-1)) * real)
+        wanted = (1 - label_smoothing) * wanted + (label_smoothing / size) * real[:, None]
+    return ChunkLoss(value, totals, exponentials * (real / normalizer)[:, None] - wanted)

@@ -1,11 +1,14 @@
 """A model's parameters: the name, shape and role of each. Imports no Keras."""
 
 import math
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 from t5_finetune.model.config import ModelConfig
 
-Role = Literal["embedding", "output", "position_bias", "norm", "query", "key", "value", "out", "gate", "up", "down"]
+KernelRole = Literal["query", "key", "value", "out", "gate", "up", "down"]
+AdapterRole = Literal["lora_a", "lora_b", "new_rows"]
+Role = Literal["embedding", "output", "position_bias", "norm", KernelRole, AdapterRole]
+KERNEL_ROLES, ADAPTER_ROLES = get_args(KernelRole), get_args(AdapterRole)
 
 
 class Parameter(NamedTuple):
@@ -18,6 +21,11 @@ class Parameter(NamedTuple):
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    def stored_dtype(self, compute_dtype: str) -> str:
+        """On the devices. A frozen matrix needs no more digits than its products use."""
+        is_matrix = self.role in ("embedding", "output", *KERNEL_ROLES)
+        return compute_dtype if is_matrix and not self.trainable else "float32"
 
 
 def _sublayer(config: ModelConfig, sublayer: str) -> list[Parameter]:
@@ -54,4 +62,11 @@ def parameters_of(config: ModelConfig) -> dict[str, Parameter]:
         parameters[f"{stack}.norm"] = Parameter((config.hidden_dim,), "norm")
     if not config.tied:
         parameters["output"] = Parameter((config.vocab_size, config.hidden_dim), "output")
+    if adapter := config.adapter:
+        for name in adapter.kernels:
+            inputs, outputs = parameters[name].shape
+            parameters[f"{name}.lora_a"] = Parameter((inputs, adapter.rank), "lora_a")
+            parameters[f"{name}.lora_b"] = Parameter((adapter.rank, outputs), "lora_b")
+        for name in adapter.new_rows_in:
+            parameters[f"{name}.new_rows"] = Parameter((len(range(*adapter.new_ids)), config.hidden_dim), "new_rows")
     return parameters

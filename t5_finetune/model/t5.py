@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from itertools import groupby
 from typing import NamedTuple
 
 from keras import ops, tree
@@ -11,7 +13,17 @@ from t5_finetune.model.batch import Grid, Side, Tensor, Weights
 from t5_finetune.model.config import ModelConfig
 from t5_finetune.model.dropout import seeds_at, token_dropout
 from t5_finetune.model.grid import to_flat, to_grid
-from t5_finetune.model.layer import CROSS_ATTENTION_SITE, SELF_ATTENTION_SITE, Layer, apply_layer, layer_of, rms_norm
+from t5_finetune.model.layer import (
+    CROSS_ATTENTION_SITE,
+    NO_DROPOUT,
+    SELF_ATTENTION_SITE,
+    SOURCE_LORA_SITE,
+    Layer,
+    LayerDropout,
+    apply_layer,
+    layer_of,
+    rms_norm,
+)
 from t5_finetune.model.position_bias import position_bias
 from t5_finetune.model.projection import Projection
 from t5_finetune.model.remat import FlatFunction, Pullback, recomputed_stack
@@ -28,6 +40,18 @@ class _Context(NamedTuple):
     encoded: Tensor | None = None
     source: Grid | None = None
     cross_bias: Tensor | None = None
+
+
+class _LayerInputs(NamedTuple):
+    """What differs from one layer of a stack to the next."""
+
+    layer: Layer
+    seeds: Tensor | None
+    source_seeds: Tensor | None  # for LoRA's dropout on the encoder's output
+
+    def kind(self) -> list:
+        """Layers of one kind can share a trace. They differ where only some are frozen or have LoRA."""
+        return [None if leaf is None else tuple(leaf.shape) for leaf in tree.flatten(self)]
 
 
 def _tensors_in(structure: tuple) -> list[Tensor]:
@@ -50,16 +74,48 @@ class T5:
     # The engine's: it lets the layers of a stack share one trace.
     trace_once: Callable[[FlatFunction], FlatFunction] = lambda layer: layer
     remat: Pullback | None = None  # the engine's, if layers are to be recomputed in the backward pass
+    frozen: frozenset[str] = frozenset()  # the weights that are not trained
+    lora_dropout: float = 0.0
 
     def layers(self, weights: Weights, stack: str) -> list[Layer]:
         depth = self.config.layers(stack)
-        return [layer_of(weights, stack, index, self.config, self.dtype, self.float8) for index in range(depth)]
+        return [
+            layer_of(weights, stack, index, self.config, self.dtype, self.float8, self.frozen) for index in range(depth)
+        ]
+
+    def _new_rows(self, weights: Weights, name: str) -> tuple[Tensor | None, range]:
+        """What training adds to the rows of new tokens in a frozen matrix, and their ids."""
+        adapter = self.config.adapter
+        return weights.get(f"{name}.new_rows"), range(*adapter.new_ids) if adapter else range(0)
+
+    @property
+    def _output_name(self) -> str:
+        return "embedding" if self.config.tied else "output"
 
     def output_matrix(self, weights: Weights) -> Tensor:
-        return ops.cast(weights["embedding" if self.config.tied else "output"], self.dtype)
+        matrix = weights[self._output_name]
+        added, ids = self._new_rows(weights, self._output_name)
+        if added is not None:
+            matrix = ops.cast(matrix, "float32") + ops.pad(added, ((ids.start, matrix.shape[0] - ids.stop), (0, 0)))
+        return ops.cast(matrix, self.dtype)
+
+    def trained_output_rows(self, weights: Weights) -> tuple[Tensor, range]:
+        """What takes the output matrix's gradient, and the ids of its rows: all, those of new tokens, or none."""
+        if self._output_name not in self.frozen:
+            return ops.cast(weights[self._output_name], self.dtype), range(self.config.vocab_size)
+        added, ids = self._new_rows(weights, self._output_name)
+        if added is None:
+            return ops.zeros((0, self.config.hidden_dim), self.dtype), range(0)
+        return ops.cast(added, self.dtype), ids
 
     def embed(self, weights: Weights, ids: Tensor) -> Tensor:
-        return ops.take(weights["embedding"], ids, axis=0)
+        embedded = ops.cast(ops.take(weights["embedding"], ids, axis=0), "float32")
+        added, new_ids = self._new_rows(weights, "embedding")
+        if added is None:
+            return embedded
+        is_new = ops.logical_and(ids >= new_ids.start, ids < new_ids.stop)
+        rows = ops.take(added, ops.where(is_new, ids - new_ids.start, 0), axis=0)
+        return embedded + ops.where(is_new[:, None], rows, 0.0)
 
     def stack_bias(self, weights: Weights, stack: str, queries: int, keys: int) -> Tensor | None:
         """The position bias that a stack's layers share, unless each has its own."""
@@ -77,9 +133,11 @@ class T5:
     def _on_grid(self, projected: Tensor, parts: int, grid: Grid) -> list[Tensor]:
         return [to_grid(part, grid, self.config.head_dim) for part in ops.split(projected, parts, axis=-1)]
 
-    def source_keys_and_values(self, projection: Projection | None, encoded: Tensor, source: Grid) -> list[Tensor]:
+    def source_keys_and_values(
+        self, projection: Projection | None, encoded: Tensor, source: Grid, dropout: LayerDropout = NO_DROPOUT
+    ) -> list[Tensor]:
         assert projection is not None, "only the decoder's layers attend to the source"
-        return self._on_grid(projection(encoded), 2, source)
+        return self._on_grid(projection(encoded, dropout.for_lora(SOURCE_LORA_SITE)), 2, source)
 
     def _attention_dropout(self, seeds: Tensor, site: int, queries: Grid, keys: Grid) -> AttentionDropout | None:
         if not (self.dropout and self.config.attention_dropout):
@@ -87,7 +145,8 @@ class T5:
         query_seeds = ops.take(seeds_at(seeds, site), ops.maximum(queries.token, 0))
         return AttentionDropout(self.dropout, query_seeds, keys.position)
 
-    def _layer(self, layer: Layer, seeds: Tensor | None, hidden: Tensor, context: _Context) -> Tensor:
+    def _layer(self, inputs: _LayerInputs, hidden: Tensor, context: _Context) -> Tensor:
+        layer, seeds, source_seeds = inputs
         grid, source, bias = context.grid, context.source, context.bias
         if layer.position_bias is not None:
             length = grid.token.shape[1]
@@ -109,33 +168,38 @@ class T5:
             dropout = self._attention_dropout(seeds, CROSS_ATTENTION_SITE, grid, source)
             attention = Attention(key_lengths=source.lengths, bias=context.cross_bias, dropout=dropout)
             (query,) = self._on_grid(projected, 1, grid)
-            key, value = self.source_keys_and_values(layer.project_source, context.encoded, source)
+            source_dropout = LayerDropout(source_seeds, lora_rate=self.lora_dropout)
+            key, value = self.source_keys_and_values(layer.project_source, context.encoded, source, source_dropout)
             return to_flat(attend(query, key, value, attention), grid)
 
-        return apply_layer(
-            layer, hidden, attend_to_self, attend_to_source, self.config, self.dtype, self.dropout, seeds
-        )
+        dropout = LayerDropout(seeds, self.dropout, self.lora_dropout)
+        return apply_layer(layer, hidden, attend_to_self, attend_to_source, self.config, self.dtype, dropout)
 
-    def _stack(self, weights: Weights, stack: str, embedded: Tensor, side: Side, context: _Context) -> Tensor:
-        seeds = side.dropout_seeds
-        hidden = token_dropout(embedded, seeds, _EMBEDDING_SITE, self.dropout)
-        layers = [
-            (layer, seeds_at(seeds, _FIRST_LAYER_SITE + index) if self.dropout else None)
-            for index, layer in enumerate(self.layers(weights, stack))
-        ]
-        # Tracing once and remat both need a layer as a function of a flat list of tensors.
-        arguments = (*layers[0], hidden, context)
+    def _flat_layer(self, structure: tuple, tensors: list[Tensor]) -> Tensor:
+        """Tracing once and remat both need a layer as a function of a flat list of tensors."""
+        return self._layer(*_filled_with(structure, tensors))
 
-        def flat_layer(tensors: list[Tensor]) -> Tensor:
-            return self._layer(*_filled_with(arguments, tensors))
-
+    def _like_layers(self, layers: list[_LayerInputs], hidden: Tensor, context: _Context) -> Tensor:
+        flat_layer = partial(self._flat_layer, (layers[0], hidden, context))
         per_layer, shared = [_tensors_in(layer) for layer in layers], _tensors_in(context)
         if self.remat:
-            hidden = recomputed_stack(flat_layer, per_layer, hidden, shared, self.remat)
-        else:
-            traced_layer = self.trace_once(flat_layer)
-            for tensors in per_layer:
-                hidden = traced_layer([*tensors, hidden, *shared])
+            return recomputed_stack(flat_layer, per_layer, hidden, shared, self.remat)
+        traced_layer = self.trace_once(flat_layer)
+        for tensors in per_layer:
+            hidden = traced_layer([*tensors, hidden, *shared])
+        return hidden
+
+    def _stack(
+        self, weights: Weights, stack: str, embedded: Tensor, side: Side, context: _Context, source: Side | None = None
+    ) -> Tensor:
+        seeds = side.dropout_seeds
+        hidden, layers = token_dropout(embedded, seeds, _EMBEDDING_SITE, self.dropout), []
+        for site, layer in enumerate(self.layers(weights, stack), _FIRST_LAYER_SITE):
+            layer_seeds = seeds_at(seeds, site) if self.dropout or self.lora_dropout else None
+            source_seeds = seeds_at(source.dropout_seeds, site) if source and self.lora_dropout else None
+            layers.append(_LayerInputs(layer, layer_seeds, source_seeds))
+        for _, like_layers in groupby(layers, _LayerInputs.kind):
+            hidden = self._like_layers(list(like_layers), hidden, context)
         return self.final_norm(weights, stack, hidden, seeds)
 
     def encode(self, weights: Weights, embedded: Tensor, source: Side) -> Tensor:
@@ -148,7 +212,7 @@ class T5:
         context = _Context(target.grid, self.stack_bias(weights, "decoder", length, length), encoded, source.grid)
         if self.config.cross_position_bias:
             context = context._replace(cross_bias=self.stack_bias(weights, "decoder", length, source_length))
-        return self._stack(weights, "decoder", embedded, target, context)
+        return self._stack(weights, "decoder", embedded, target, context, source)
 
     def __call__(self, weights: Weights, source: Side, target: Side) -> Tensor:
         """The decoder's output, [target tokens, hidden], ready for the output matrix."""

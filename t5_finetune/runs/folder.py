@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 
 from t5_finetune.console import say
 from t5_finetune.errors import UserError
-from t5_finetune.files import replace_text, replacing_folder
+from t5_finetune.files import checksum, replace_text, replacing_folder
 from t5_finetune.runs.record import RunRecord
 from t5_finetune.weights import native
 from t5_finetune.weights.checkpoint import Checkpoint, Tensors
@@ -73,6 +73,7 @@ class RunFolder:
         self._metrics, self._old_best = path / "metrics.jsonl", path / ".best.old"
         self._lock = FileLock(path / ".lock")
         self.lines: list[Line] = []
+        self.frozen: native.FrozenWeights | None = None
 
     def __enter__(self) -> Self:
         self._is_new = not self.path.exists()
@@ -124,6 +125,7 @@ class RunFolder:
         if self._old_best.exists() and not self.best.exists():
             self._old_best.rename(self.best)
         _retire(self._old_best, heir=self.best)
+        self.frozen = native.FrozenWeights.of(self.last) if checkpoint else None
         step = self.progress()["step"] if checkpoint else -1
         self.lines = [line for line in self.read_metrics() if line["step"] <= step]
         replace_text(self._metrics, "".join(json.dumps(line) + "\n" for line in self.lines))
@@ -133,6 +135,15 @@ class RunFolder:
         with self._metrics.open("a", encoding="utf-8") as file:
             file.write(json.dumps(line, allow_nan=False) + "\n")
 
+    def save_frozen(self, tensors: Tensors) -> None:
+        """Once in a run. Checkpoints then hold only the other weights."""
+        path = self.path / native.FROZEN
+        with replacing_folder(self.path / ".frozen") as folder:
+            native.write_tensors(tensors, folder / native.FROZEN)
+        (self.path / ".frozen" / native.FROZEN).replace(path)
+        (self.path / ".frozen").rmdir()
+        self.frozen = native.FrozenWeights(path, checksum(path))
+
     def save_last(self, checkpoint: Checkpoint, optimizer: Tensors, progress: dict[str, Any]) -> None:
         with self._metrics.open("a") as file:
             os.fsync(file.fileno())
@@ -141,12 +152,12 @@ class RunFolder:
         with replacing_folder(self.last, keep_as=self.previous) as folder:
             native.write_tensors(optimizer, folder / _OPTIMIZER)
             (folder / _STATE).write_text(json.dumps(progress))
-            native.write(checkpoint, folder)
+            native.write(checkpoint, folder, self.frozen, whole=False)
         _move_users_files(self.previous, heir=self.last)
 
     def save_best(self, checkpoint: Checkpoint) -> None:
         with replacing_folder(self.best, keep_as=self._old_best) as folder:
-            native.write(checkpoint, folder)
+            native.write(checkpoint, folder, self.frozen)
         _retire(self._old_best, heir=self.best)
 
     def progress(self) -> dict[str, Any]:

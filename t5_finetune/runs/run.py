@@ -24,6 +24,7 @@ from t5_finetune.runs.validation import Validation, describe
 from t5_finetune.settings.running import Running
 from t5_finetune.signals import stop_afterwards, stop_at_once
 from t5_finetune.training.result import InputFailed, Result
+from t5_finetune.weights.checkpoint import Checkpoint
 
 if TYPE_CHECKING:
     from t5_finetune.training.keras_model import T5Model
@@ -108,9 +109,15 @@ class Run:
                 f"{kept} same command goes on once there is room."
             ) from error
 
+    def _checkpoint(self) -> Checkpoint:
+        model = self._model
+        if model.frozen and not self.folder.frozen:
+            self.folder.save_frozen(model.tensors(model.frozen))
+        return model.checkpoint(trained_only=True)
+
     def _save(self) -> None:
         state = {name: variable.numpy() for name, variable in self._model.optimizer.state.items()}
-        self.folder.save_last(self._model.checkpoint(), state, asdict(self.progress))
+        self.folder.save_last(self._checkpoint(), state, asdict(self.progress))
         self._saved = time.monotonic()
         self._spend("saving")
 
@@ -129,7 +136,7 @@ class Run:
         is_best = leader is not None and leader["step"] == step
         # The line comes last: a run that dies before it validates again.
         if is_best:
-            folder.save_best(self._model.checkpoint())
+            folder.save_best(self._checkpoint())
         if found.rows:
             replace_text(folder.predictions if step else folder.first_predictions, json_lines(found.rows))
         if found.rows and is_best:

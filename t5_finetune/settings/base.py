@@ -8,6 +8,7 @@ from typing import Any, Self, get_origin
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from t5_finetune.errors import UserError
+from t5_finetune.settings.other_names import OUR_NAMES
 
 POSITIONAL: dict[str, Any] = {"json_schema_extra": {"positional": True}}
 PYTHON_ONLY: dict[str, Any] = {"json_schema_extra": {"python_only": True}, "exclude": True}
@@ -22,8 +23,10 @@ def flag(name: str) -> str:
 
 
 def closest(word: str, known: Iterable[str]) -> str | None:
-    """The name that `word` is the beginning of, or a misspelling of."""
+    """The name that `word` is the beginning of, a misspelling of, or Transformers' or PEFT's name for."""
     names = list(known)
+    if OUR_NAMES.get(word) in names:
+        return OUR_NAMES[word]
     completions = [name for name in names if name.startswith(word)]
     return next(iter(completions or difflib.get_close_matches(word, names, 1, cutoff=0.8)), None)
 

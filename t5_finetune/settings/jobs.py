@@ -148,7 +148,7 @@ class Transfer(_Converting):
 class Export(_Converting, Prompt, Decoding, Reading):
     """Write a model in another format. Decoding flags default to those saved with the model."""
 
-    format: Literal["huggingface", "bert4keras", "saved-model"] = option(_REQUIRED, "the format")
+    format: Literal["huggingface", "peft", "bert4keras", "saved-model"] = option(_REQUIRED, "the format")
     batch_size: int = option(8, "texts that a saved-model decodes at once; it takes any number", ge=1)
     data: str | None = option(None, "pairs to check the exported tokenizer on (default: the run's validation texts)")
 

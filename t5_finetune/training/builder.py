@@ -30,7 +30,8 @@ def _open(
     loaded = tokenizer if isinstance(tokenizer, Tokenizer) else None
     settings = kind.parse(values | ({"tokenizer": str(tokenizer)} if tokenizer and not loaded else {}))
     engine = start_engine(settings, kind is Building)
-    return place(load_checkpoint(model, settings, getattr(settings, "seed", 0), loaded), engine, settings)
+    checkpoint = load_checkpoint(model, settings, getattr(settings, "seed", 0), loaded, keep_adapter=kind is Building)
+    return place(checkpoint, engine, settings)
 
 
 @naming_keywords()

@@ -1,9 +1,11 @@
 """The model that users hold: a Keras face over the predictor and the trainer."""
 
 import gc
+import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, MutableMapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +22,11 @@ from t5_finetune.errors import UserError
 from t5_finetune.feed.generator import DataGenerator
 from t5_finetune.files import new_folder, replacing_folder
 from t5_finetune.model.batch import Tensor
+from t5_finetune.model.loss import cross_entropy
 from t5_finetune.model.objective import Objective
 from t5_finetune.model.parameters import parameters_of
 from t5_finetune.model.t5 import T5
+from t5_finetune.model.tuning import parameters_to_train, with_frozen
 from t5_finetune.settings.data import Input, Prompt
 from t5_finetune.settings.keywords import naming_keywords
 from t5_finetune.settings.training import Building, Devices, Predicting, Recipe
@@ -31,9 +35,11 @@ from t5_finetune.text.tokenizers.adapt import MAX_UNKNOWN, checked_for_fit
 from t5_finetune.training.fit import Fit, evaluate
 from t5_finetune.training.memory import MemoryNeeds
 from t5_finetune.training.optimizers import OPTIMIZERS, Optimizer, holding
+from t5_finetune.training.originals import Originals
 from t5_finetune.training.trainer import Trainer
 from t5_finetune.training.user_data import UserData, as_texts, generator_of, split_off, zipped
 from t5_finetune.weights import keras_file, native
+from t5_finetune.weights.adapter import ready_to_train
 from t5_finetune.weights.checkpoint import Checkpoint, Tensors
 
 
@@ -45,11 +51,23 @@ class T5Model(keras.Model):
         self.engine, self.settings, self._needs = needs.engine, needs.settings, needs
         self.config, self.tokenizer = checkpoint.config, checkpoint.tokenizer
         self.input_settings, self.decoding = checkpoint.input, checkpoint.decoding
-        for name, parameter in parameters_of(self.config).items():
-            value = checkpoint.tensors[name] if checkpoint.tensors else np.zeros(parameter.shape, np.float32)
-            self.add_weight(parameter.shape, holding(value), "float32", autocast=False, name=name)
+        rounded = {}
+        for name, parameter in needs.parameters.items():
+            value, dtype = checkpoint.tensors.get(name), parameter.stored_dtype(needs.dtype)
+            if value is None:  # a Keras file's weights follow later
+                value = np.zeros(parameter.shape, dtype)
+            elif dtype != "float32":
+                rounded[name], value = value, value.astype(dtype)
+            self.add_weight(
+                parameter.shape, holding(value), dtype, trainable=parameter.trainable, autocast=False, name=name
+            )
         self.built = True
-        model = T5(self.config, self.settings.predicting_precision, trace_once=self.engine.trace_once)
+        self._originals = Originals()
+        self._originals.keep(rounded)
+        # Weights that are held only in bfloat16 also predict in it: there may be no room for a float32 copy.
+        is_rounded = any(variable.dtype == "bfloat16" for variable in self.weights)
+        dtype = "bfloat16" if is_rounded else self.settings.predicting_precision
+        model = T5(self.config, dtype, trace_once=self.engine.trace_once, frozen=self.frozen)
         self.predictor = Predictor(self.engine, model, self.named_weights)
         self._trainer: Trainer | None = None
 
@@ -61,7 +79,10 @@ class T5Model(keras.Model):
         settings: Building | Predicting,
         optimizer_state: Tensors | None = None,
     ) -> "T5Model":
-        """A model that cannot fit is refused before anything is allocated."""
+        """A model that cannot fit is refused before anything is allocated.
+
+        With an `optimizer_state`, even an empty one, training goes on with the checkpoint's adapter as it is.
+        """
         training = isinstance(settings, Building)
         if settings.precision == "float8" and not training:
             raise UserError("--precision float8 is for training. Predict in bfloat16 or float32.")
@@ -70,7 +91,11 @@ class T5Model(keras.Model):
         bfloat16 = training and engine.has_bfloat16 if settings.precision == "auto" else settings.precision != "float32"
         all_settings = Building.parse(Building.given_in(settings))
         dtype = "bfloat16" if bfloat16 else "float32"
-        needs = MemoryNeeds(engine, checkpoint.config, all_settings, dtype, engine.free_bytes())
+        if training and optimizer_state is None:
+            checkpoint = ready_to_train(checkpoint, all_settings)
+        config = checkpoint.config
+        parameters = parameters_to_train(all_settings, config) if training else parameters_of(config)
+        needs = MemoryNeeds(engine, config, parameters, all_settings, dtype, engine.free_bytes())
         if training:
             needs.check_for_training(checkpoint.input.max_source_length)
             engine.reserve_memory()
@@ -79,25 +104,51 @@ class T5Model(keras.Model):
         with engine.reporting_memory():
             with engine.scope():
                 model = cls(checkpoint, needs)
-                if not training:
-                    return model
-                optimizer = OPTIMIZERS[all_settings.optimizer](Recipe.of(all_settings), model.config, engine.trace_once)
-                model.compile(optimizer)
-                for name in ("iterations", "learning_rate") if optimizer_state else ():
-                    optimizer.state[name].assign((optimizer_state or {})[name])
-            sizes = {name: parameter.size for name, parameter in optimizer.parameters.items()}
-            optimizer.allocate(engine.state_scopes(sizes, all_settings), optimizer_state)
+            if training:
+                model._make_optimizer(optimizer_state or {})
         return model
+
+    def _make_optimizer(self, saved: Tensors) -> None:
+        engine, settings = self.engine, self.settings
+        with engine.scope():
+            kind = OPTIMIZERS[settings.optimizer]
+            optimizer = kind(Recipe.of(settings), self.config, self._needs.parameters, engine.trace_once)
+            self.compile(optimizer)
+            for name in {"iterations", "learning_rate"} & set(saved):
+                optimizer.state[name].assign(saved[name])
+        sizes = {name: parameter.size for name, parameter in optimizer.parameters.items()}
+        optimizer.allocate(engine.state_scopes(sizes, settings), saved)
 
     @property
     def named_weights(self) -> Variables:
-        return {variable.name: variable for variable in self.weights}
+        """In the order of `parameters_of`."""
+        variables = {variable.name: variable for variable in self.weights}
+        return {name: variables[name] for name in self._needs.parameters}
+
+    @property
+    def frozen(self) -> frozenset[str]:
+        return frozenset(name for name, v in self.named_weights.items() if not (v.trainable and self.trainable))
+
+    def _follow_trainable(self) -> None:
+        """Users may set Keras's `trainable` between two calls of `fit`. What stays trainable keeps its state."""
+        parameters = with_frozen(self._needs.parameters, set(self.frozen))
+        if parameters == self._needs.parameters:
+            return
+        for name, variable in self.named_weights.items():
+            if parameters[name].trainable and variable.dtype != "float32":
+                raise UserError(f"{name} was frozen by build_model, and is held in bfloat16. Build the model again.")
+        saved = {name: variable.numpy() for name, variable in self.optimizer.state.items()}
+        self._needs, self._trainer = replace(self._needs, parameters=parameters), None
+        del self.optimizer
+        gc.collect()
+        with self.engine.reporting_memory():
+            self._make_optimizer(saved)
 
     def take_weights(self, checkpoint: Checkpoint) -> None:
-        """Those of another model of this architecture. It needs no room for a second model, and no compiling."""
+        """The trained weights of another checkpoint of this run. That needs no room for a second model."""
         with self.engine.reporting_memory(), self.engine.scope():
-            for name, variable in self.named_weights.items():
-                variable.assign(checkpoint.tensors[name])
+            for variable in self.trainable_weights:
+                variable.assign(checkpoint.tensors[variable.name])
 
     def compile(self, optimizer: Any = None, **others: Any) -> None:
         if not isinstance(optimizer, Optimizer) or others:
@@ -108,15 +159,24 @@ class T5Model(keras.Model):
         super().compile(optimizer=optimizer, jit_compile=False)  # our step makes its own XLA programs
 
     def make_trainer(self) -> Trainer:
+        if getattr(self, "optimizer", None) is None:
+            raise UserError("load_model gives a model for prediction. To train it, open it with build_model.")
+        self._follow_trainable()
         if self._trainer is None:
-            if getattr(self, "optimizer", None) is None:
-                raise UserError("load_model gives a model for prediction. To train it, open it with build_model.")
             engine, settings = self.engine, self.settings
-            remat = engine.pullback if settings.remat else None
-            float8 = settings.precision == "float8"
-            model = T5(self.config, self.compute_dtype, settings.dropout, float8, engine.trace_layer_once, remat)
+            model = T5(
+                self.config,
+                self.compute_dtype,
+                settings.dropout,
+                float8=settings.precision == "float8",
+                trace_once=engine.trace_layer_once,
+                remat=engine.pullback if settings.remat else None,
+                frozen=self.frozen,
+                lora_dropout=settings.lora_dropout,
+            )
+            objective = Objective(model, partial(cross_entropy, label_smoothing=settings.label_smoothing))
             with engine.reporting_memory():
-                self._trainer = Trainer(Objective(model), self.named_weights, self.optimizer, self._needs)
+                self._trainer = Trainer(objective, self.named_weights, self.optimizer, self._needs)
         return self._trainer
 
     def _adopt_settings_of(self, generator: DataGenerator, max_unknown: float) -> None:
@@ -154,8 +214,6 @@ class T5Model(keras.Model):
             raise UserError(
                 f"fit does not take {min(others)}. A DataGenerator shuffles; `help(model.fit)` has the rest."
             )
-        if frozen := [variable.name for variable in self.weights if not variable.trainable]:
-            raise UserError(f"Freezing weights is not supported, and {frozen[0]} is frozen.")
         fit = Fit(self, self.make_trainer(), self.predictor, callbacks or [])
         data, size = x if y is None else zipped(x, y), batch_size or 32
         if generator := generator_of(data):
@@ -223,14 +281,41 @@ class T5Model(keras.Model):
         counts: Counter[str] = Counter()
         for name, parameter in parameters_of(self.config).items():
             counts[name.partition(".")[0]] += parameter.size
-        rows = [f"{part:12}{count:>16,}" for part, count in [*counts.items(), ("total", counts.total())]]
+        trainable = sum(math.prod(variable.shape) for variable in self.trainable_weights)
+        rows = [
+            f"{part:12}{count:>16,}"
+            for part, count in [*counts.items(), ("total", counts.total()), ("trainable", trainable)]
+        ]
         print_fn("\n".join([f"T5: {self.config.describe()}", *rows]))
 
     def _without_weights(self) -> Checkpoint:
         return Checkpoint(self.config, {}, self.tokenizer, self.input_settings, self.decoding)
 
-    def checkpoint(self) -> Checkpoint:
-        return replace(self._without_weights(), tensors={name: v.numpy() for name, v in self.named_weights.items()})
+    def tensors(self, names: Container[str]) -> Tensors:
+        """The float32 values of these weights."""
+        chosen = {name: variable for name, variable in self.named_weights.items() if name in names}
+        return {name: self._originals.in_float32(name, variable.numpy()) for name, variable in chosen.items()}
+
+    def checkpoint(self, trained_only: bool = False) -> Checkpoint:
+        names = set(self.named_weights) - (self.frozen if trained_only else set())
+        return replace(self._without_weights(), tensors=self.tensors(names))
+
+    def save_own_variables(self, store: MutableMapping[str, np.ndarray]) -> None:
+        """Keras's own order depends on what is frozen. Ours is that of `parameters_of`, and all is float32."""
+        for number, name in enumerate(self.named_weights):
+            store[str(number)] = self.tensors({name})[name]
+
+    def load_own_variables(self, store: Mapping[str, np.ndarray]) -> None:
+        if len(store.keys()) != len(self.weights):
+            raise UserError(f"The file has {len(store.keys())} weights, and this model has {len(self.weights)}.")
+        rounded = {}
+        for number, (name, variable) in enumerate(self.named_weights.items()):
+            value = np.asarray(store[str(number)])
+            if variable.dtype != "float32":
+                rounded[name] = value
+            with self.engine.scope():
+                variable.assign(value.astype(variable.dtype, copy=False))
+        self._originals.keep(rounded)
 
     def save(self, filepath: str | Path, overwrite: bool = True, **options: Any) -> None:
         """Write a model folder, which `load_model` and --model take; or a Keras file, if the name ends in .keras."""
@@ -245,8 +330,9 @@ class T5Model(keras.Model):
             native.write(self.checkpoint(), folder)
 
     def get_config(self) -> dict[str, Any]:
+        frozen = [name for name, parameter in self._needs.parameters.items() if not parameter.trainable]
         recipe = self.optimizer.recipe.model_dump() if getattr(self, "optimizer", None) else None
-        return keras_file.to_config(self._without_weights()) | {"recipe": recipe}
+        return keras_file.to_config(self._without_weights()) | {"recipe": recipe, "frozen": frozen}
 
     def get_compile_config(self) -> None:
         """`from_config` compiles."""
@@ -254,4 +340,9 @@ class T5Model(keras.Model):
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "T5Model":
         settings = Building.parse(config["recipe"]) if config["recipe"] else Predicting()
-        return cls.on_devices(keras_file.from_config(config), start_engine(Devices()), settings)
+        model = cls.on_devices(keras_file.from_config(config), start_engine(Devices()), settings, optimizer_state={})
+        if config["recipe"]:
+            for name in config.get("frozen", ()):
+                model.named_weights[name].trainable = False
+            model._follow_trainable()
+        return model

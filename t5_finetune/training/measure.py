@@ -37,7 +37,7 @@ def process_peak_bytes() -> int:
 def _measure(name: str, settings: Building, lengths: np.ndarray, batch_size: int, steps: int) -> Measurement:
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
     engine = start_engine(settings)
-    model = place(load_checkpoint(name, settings), engine, settings)
+    model = place(load_checkpoint(name, settings, keep_adapter=True), engine, settings)
     trainer, random = model.make_trainer(), np.random.default_rng(0)
     rows = cycle(random.permutation(lengths))
 

@@ -5,15 +5,17 @@ on a GPU the engine then checks the compiled program.
 """
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from itertools import combinations
 from typing import Any
 
 from t5_finetune.engines.base import Engine, Footprint, OutOfMemory
 from t5_finetune.feed.layout import Shape
-from t5_finetune.model.config import ModelConfig
+from t5_finetune.model.config import Adapter, ModelConfig
 from t5_finetune.model.objective import CHUNK_LOGITS
-from t5_finetune.model.parameters import parameters_of
+from t5_finetune.model.parameters import KERNEL_ROLES, Parameter
+from t5_finetune.model.tuning import kernels_to_adapt, parameters_to_train
 from t5_finetune.settings.base import flag
 from t5_finetune.settings.training import Building
 from t5_finetune.training.optimizers import OPTIMIZERS
@@ -22,6 +24,7 @@ from t5_finetune.training.optimizers import OPTIMIZERS
 # to the peaks of whole runs, since the kernel kills a process that takes too much.
 _VALUE_BYTES = {"bfloat16": 1.35, "float32": 2.0}
 _CPU_VALUE_BYTES = 8
+_ITEM_BYTES = {"bfloat16": 2, "float32": 4}
 _LEAST_ROOM = 2**26  # the margin that the engines keep
 _USUAL_TARGET_LENGTH = 128
 _REMEDY_MARGIN = 1.3  # a remedy is named only if it fits with this much more than the guess
@@ -47,6 +50,7 @@ def gigabytes(size: float) -> str:
 class MemoryNeeds:
     engine: Engine
     config: ModelConfig
+    parameters: Mapping[str, Parameter]
     settings: Building
     dtype: str
     capacities: list[int]  # what each replica had free before the model came
@@ -54,9 +58,12 @@ class MemoryNeeds:
     def held_bytes(self) -> list[int]:
         """On each replica: weights, gradient sums and optimizer state."""
         footprints, optimizer = {}, OPTIMIZERS[self.settings.optimizer]
-        for name, parameter in parameters_of(self.config).items():
-            state = sum(map(math.prod, optimizer.slot_shapes(parameter, self.config).values()))
-            footprints[name] = Footprint(parameter.shape, 4 * parameter.size, 4 * parameter.size, 4 * state)
+        for name, parameter in self.parameters.items():
+            weight = parameter.size * _ITEM_BYTES[parameter.stored_dtype(self.dtype)]
+            footprints[name] = Footprint(parameter.shape, weight, gradient=0, state=0)
+            if parameter.trainable:
+                state = sum(map(math.prod, optimizer.slot_shapes(parameter, self.config).values()))
+                footprints[name] = Footprint(parameter.shape, weight, 4 * parameter.size, 4 * state)
         return self.engine.will_hold(footprints, self.settings)
 
     def room(self) -> int:
@@ -73,16 +80,19 @@ class MemoryNeeds:
             return _CPU_VALUE_BYTES * (2 if remat else depth) * (2 * scores + dense)
         # Beside the values that are kept, one layer's are being worked on, which takes about as much as two.
         values = _VALUE_BYTES[self.dtype] * ((2 if remat else depth) + 2) * (2 * scores + dense)
-        item_bytes = 4 if self.dtype == "float32" else 2
-        matrix = config.vocab_size * config.hidden_dim
-        in_layers = sum(parameter.size for parameter in parameters_of(config).values()) - matrix * (2 - config.tied)
-        # The joined kernels; under remat also their gradients.
-        kernels = item_bytes * in_layers * (2 if remat else 1)
-        output = 4 * matrix + 4 * min(CHUNK_LOGITS, shape.target_tokens * config.vocab_size)
-        return int(values + kernels + output)
+        kernels = [parameter for parameter in self.parameters.values() if parameter.role in KERNEL_ROLES]
+        # Trained kernels are cast and joined. Under remat all kernels are stacked, and so are the gradients.
+        copies = sum(kernel.size * (kernel.trainable + remat) for kernel in kernels)
+        matrix = self.parameters["embedding" if config.tied else "output"]
+        output = matrix.size * matrix.trainable + min(CHUNK_LOGITS, shape.target_tokens * config.vocab_size)
+        return int(values + _ITEM_BYTES[self.dtype] * copies + 4 * output)
 
     def _would_fit(self, changes: dict[str, Any], shape: Shape, correction: float) -> bool:
         changed = replace(self, settings=self.settings.model_copy(update=changes))
+        if rank := changes.get("lora_rank"):
+            adapter = Adapter(rank=rank, kernels=kernels_to_adapt(changed.settings, self.config))
+            config = self.config.changed(adapter=adapter)
+            changed = replace(changed, config=config, parameters=parameters_to_train(changed.settings, config))
         return changed.pass_bytes(shape) * correction * _REMEDY_MARGIN <= changed.room()
 
     def _remedy(self, shape: Shape, correction: float) -> str:
@@ -103,6 +113,8 @@ class MemoryNeeds:
                     remedies.append(" ".join(words))
             if remedies:
                 break
+        if not self.config.adapter and self._would_fit({"lora_rank": 16}, shape, correction):
+            remedies.append("--lora-rank 16")
         length = 1 << (shape.source_length - 1).bit_length()
         while (length := length // 2) >= 64:
             if self._would_fit({}, one_example(length, shape.target_length), correction):
@@ -118,7 +130,7 @@ class MemoryNeeds:
             raise self.refusal(one_example(max_source_length, _USUAL_TARGET_LENGTH))
 
     def check_for_prediction(self) -> None:
-        weights = 4 * sum(parameter.size for parameter in parameters_of(self.config).values())
+        weights = 4 * sum(parameter.size for parameter in self.parameters.values())
         if self.engine.on_gpu and weights > min(self.capacities):
             device = self.engine.devices[self.capacities.index(min(self.capacities))]
             raise OutOfMemory(

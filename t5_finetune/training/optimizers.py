@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from functools import cache, partial
+from types import MappingProxyType
 from typing import NamedTuple
 
 import keras
@@ -14,7 +15,7 @@ from t5_finetune.engines.base import Tensors, Variables
 from t5_finetune.errors import UserError
 from t5_finetune.model.batch import Tensor, Totals
 from t5_finetune.model.config import ModelConfig
-from t5_finetune.model.parameters import Parameter, Role, parameters_of
+from t5_finetune.model.parameters import Parameter, Role
 from t5_finetune.settings.training import Recipe
 
 Shapes = dict[str, tuple[int, ...]]
@@ -23,15 +24,17 @@ _UNDECAYED = ("norm", "position_bias")
 
 def schedule_factor(recipe: Recipe, step: int, total: int | None) -> float:
     """The fraction of the peak rate for update number `step`, counted from 1, of `total`."""
-    warmup = recipe.warmup_steps
+    if total is None and (recipe.warmup_ratio or recipe.schedule in ("linear", "cosine")):
+        needy = "--warmup-ratio" if recipe.warmup_ratio else f"The {recipe.schedule} schedule"
+        raise UserError(f"{needy} needs the run's length: give --max-steps, or steps_per_epoch.")
+    total = total or 0
+    warmup = recipe.warmup_steps or math.ceil(recipe.warmup_ratio * total)
     if step <= warmup:
         return step / warmup
     if recipe.schedule == "constant":
         return 1.0
     if recipe.schedule == "rsqrt":
         return math.sqrt(max(warmup, 1) / step)
-    if total is None:
-        raise UserError(f"The {recipe.schedule} schedule needs the run's length: give --max-steps, or steps_per_epoch.")
     done = min(1.0, (step - 1 - warmup) / max(1, total - warmup))
     return 1 - done if recipe.schedule == "linear" else (1 + math.cos(math.pi * done)) / 2
 
@@ -53,22 +56,23 @@ class _Scalars(NamedTuple):
 class Optimizer(keras.optimizers.Optimizer):
     """A Keras optimizer to callbacks, and a pure function of named tensors to the engines."""
 
-    def __init__(self, recipe: Recipe, config: ModelConfig, trace_once: Callable = lambda function: function) -> None:
-        """`trace_once` lets weights of one role share a trace."""
+    def __init__(
+        self, recipe: Recipe, config: ModelConfig, parameters: Mapping[str, Parameter], trace_once: Callable
+    ) -> None:
+        """Of the `parameters`, it takes the trainable ones. `trace_once` lets weights of one role share a trace."""
         super().__init__(learning_rate=recipe.learning_rate, name=recipe.optimizer.replace("-", "_"))
         self.recipe, self.architecture, self._trace_once = recipe, config, trace_once
+        # Keras would wrap a dict to look for variables in it.
+        self.parameters = MappingProxyType({name: one for name, one in parameters.items() if one.trainable})
         self._slots: list[keras.Variable] = []
 
-    @property
-    def parameters(self) -> Mapping[str, Parameter]:
-        return {name: parameter for name, parameter in parameters_of(self.architecture).items() if parameter.trainable}
-
-    def allocate(self, scope: Callable[[str], AbstractContextManager], saved: dict[str, np.ndarray] | None) -> None:
-        """Make each weight's state inside scope(its name): zeros, or the values that are taken out of `saved`."""
+    def allocate(self, scope: Callable[[str], AbstractContextManager], saved: dict[str, np.ndarray]) -> None:
+        """Make each weight's state inside scope(its name): the values that are taken out of `saved`, or zeros."""
         for name, parameter in self.parameters.items():
             with scope(name):
                 for slot, shape in self.slot_shapes(parameter, self.architecture).items():
-                    value = saved.pop(f"{name}.{slot}") if saved else np.zeros(shape, np.float32)
+                    value = saved.pop(f"{name}.{slot}", None)
+                    value = np.zeros(shape, np.float32) if value is None else value
                     self._slots.append(self.add_variable(shape, holding(value), name=f"{name}.{slot}"))
         self.built = True
 
@@ -172,6 +176,7 @@ class AdamMini(AdamW):
         blocks = {
             "embedding": (shape[0], 1),  # one for each token
             "output": (shape[0], 1),
+            "new_rows": (shape[0], 1),
             "query": (1, config.heads),  # for each head
             "key": (1, config.heads),
             "norm": (1,),

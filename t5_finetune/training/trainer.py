@@ -159,6 +159,10 @@ class Trainer:
             f"{device} {count / max(1, sum(tokens)):.0%}" for device, count in zip(engine.devices, tokens, strict=True)
         )
         say(f"Training with {engine.name} in {how}. Shares of the tokens: {', '.join(parts)}")
+        if model.frozen:
+            sizes = [(parameter.size, parameter.trainable) for parameter in self._needs.parameters.values()]
+            trained, total = sum(size for size, trainable in sizes if trainable), sum(size for size, _ in sizes)
+            say(f"{trained:,} of {total:,} parameters are trained ({trained / total:.2%}).")
         loss, guessing = metrics.totals.loss / metrics.totals.tokens, math.log(model.config.vocab_size)
         if loss > 2 * guessing:
             say(

@@ -26,6 +26,8 @@ class Checkpoint:
     input: Input = field(default_factory=Input)
     decoding: Decoding = field(default_factory=Decoding)
     origin: str = ""  # the form that it was read from, and what that says of its function
+    transformers_name: str | None = None  # a Hub name or folder from which Transformers loads this very model
+    new_ids: tuple[int, ...] = ()  # of tokens whose rows have only just been started
 
     @property
     def parameters(self) -> int:

@@ -9,9 +9,12 @@ from t5_finetune.console import excerpt
 from t5_finetune.errors import UserError
 from t5_finetune.text.tokenizers import kinds
 
-_CONFIGS = ["config.json", "t5_finetune.json", "adapter_config.json"]
+_CONFIGS = ["config.json", "t5_finetune.json", "adapter_config.json", "t5_finetune_adapter.json"]
 _SMALL_FILES = [*_CONFIGS, "generation_config.json", *kinds.FILE_NAMES, *kinds.FOREIGN_FILES]
-_WEIGHTS = (["model*.safetensors*", "weights.safetensors"], ["pytorch_model*.bin*"])
+_WEIGHTS = (
+    ["model*.safetensors*", "weights.safetensors", "frozen.safetensors", "adapter_model.safetensors"],
+    ["pytorch_model*.bin*", "adapter_model.bin"],
+)
 _FILE_SUFFIXES = (".txt", ".model", ".json", ".ckpt", ".weights", ".h5", ".keras", ".pt", ".bin", ".safetensors")
 
 

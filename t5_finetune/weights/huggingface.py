@@ -44,6 +44,7 @@ _SETTINGS = [
     ("end_id", "eos_token_id", 1),
     ("pad_id", "pad_token_id", 0),
 ]
+ADAPTER_RECORD = "t5_finetune_adapter.json"  # an adapter's folder has no config.json to hold our record
 _MODEL_TYPES = ("t5", "mt5", "umt5")
 _FIRST_QUERY = "encoder.block.0.layer.0.SelfAttention.q.weight"
 # Early conversions, t5-small's among them, hold this table, which no version of Transformers' model now reads.
@@ -59,7 +60,7 @@ def layer_path(name: str, config: ModelConfig) -> tuple[str, int, int, str]:
     return stack, int(block), sublayer, "layer_norm" if weight == "norm" else f"{module}.{kernel}"
 
 
-def _their_name(name: str, config: ModelConfig) -> str:
+def module_name(name: str, config: ModelConfig) -> str:
     stack, *rest = name.split(".")
     if not rest:
         return {"embedding": "shared", "output": "lm_head"}[name]
@@ -74,7 +75,7 @@ def _their_name(name: str, config: ModelConfig) -> str:
 def _naming(config: ModelConfig) -> Naming:
     tables = ("embedding", "output", "position_bias", "norm")  # the others are kernels, which torch transposes
     return {
-        name: (f"{_their_name(name, config)}.weight", parameter.role not in tables)
+        name: (f"{module_name(name, config)}.weight", parameter.role not in tables)
         for name, parameter in parameters_of(config).items()
     }
 
@@ -135,6 +136,8 @@ def _config(saved: dict[str, Any], tied: bool, path: Path) -> ModelConfig:
 
 def our_record(folder: Path) -> dict[str, Any]:
     """What an export adds to config.json. It is empty for any other folder."""
+    if (folder / ADAPTER_RECORD).exists():
+        return read_json(folder / ADAPTER_RECORD)
     return read_json(folder / "config.json").get("t5_finetune", {}) if (folder / "config.json").exists() else {}
 
 
@@ -194,6 +197,16 @@ def read(path: Path, tokenizer: Tokenizer | None) -> Checkpoint:
     return Checkpoint(config, tensors, decoding=decoding, origin=origin)
 
 
+def write_companions(checkpoint: Checkpoint, folder: Path) -> tuple[Encode | None, dict[str, Any]]:
+    """The tokenizer and the generation config. Returns how Transformers will encode a text, and our record."""
+    record, encode = dump_settings(checkpoint), None
+    if checkpoint.tokenizer:
+        encode = write_for_transformers(checkpoint.tokenizer, checkpoint.input.max_source_length, folder)
+        record["tokenizer_checksum"] = checksum(folder / "tokenizer.json")
+    (folder / "generation_config.json").write_text(json.dumps(generation_config.write(checkpoint)))
+    return encode, record
+
+
 def write(checkpoint: Checkpoint, folder: Path) -> Encode | None:
     """Returns how Transformers will encode a text."""
     config, tensors = checkpoint.config, checkpoint.tensors
@@ -204,10 +217,7 @@ def write(checkpoint: Checkpoint, folder: Path) -> Encode | None:
         )
     if not (config.tied and config.scale_output):
         config, tensors = with_output_scale(checkpoint, False)
-    record, encode = dump_settings(checkpoint), None
-    if checkpoint.tokenizer:
-        encode = write_for_transformers(checkpoint.tokenizer, checkpoint.input.max_source_length, folder)
-        record["tokenizer_checksum"] = checksum(folder / "tokenizer.json")
+    encode, record = write_companions(checkpoint, folder)
     activation = next(theirs for theirs, ours in _ACTIVATIONS.items() if ours == config.activation)
     gated_name = "gated-gelu" if activation == "gelu_new" else f"gated-{activation}"
     family = "UMT5" if config.bias_per_layer else "T5"
@@ -222,5 +232,4 @@ def write(checkpoint: Checkpoint, folder: Path) -> Encode | None:
     }
     write_tensors(give_all(tensors, _naming(config)), folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(saved, indent=2))
-    (folder / "generation_config.json").write_text(json.dumps(generation_config.write(checkpoint)))
     return encode

@@ -14,7 +14,8 @@ from t5_finetune.settings.loading import Loading
 from t5_finetune.text.tokenizers import kinds
 from t5_finetune.text.tokenizers.base import Tokenizer
 from t5_finetune.text.tokenizers.word_piece import WordPiece
-from t5_finetune.weights import bert4keras, huggingface, keras_file, native, vocabulary
+from t5_finetune.weights import bert4keras, huggingface, keras_file, native, peft, vocabulary
+from t5_finetune.weights.adapter import merged
 from t5_finetune.weights.checkpoint import Checkpoint, random_tensors
 from t5_finetune.weights.hub import locate
 from t5_finetune.weights.torch_file import is_torch_file
@@ -22,6 +23,19 @@ from t5_finetune.weights.torch_file import is_torch_file
 _SWITCHES = ("cross_position_bias", "scale_output")
 _WEIGHT_PATTERNS = ("*.weights", "*.h5", "*.hdf5", "*.keras", "*.ckpt", "*.pt", "*.pth")
 _MOST_SPARE_ROWS = 1024  # Google pads its vocabularies by some hundred rows
+
+
+def _locate_base(name: str, adapter: Path, weights: bool = True) -> Path:
+    try:
+        path = locate(name, weights)
+    except UserError as error:
+        raise UserError(
+            f"{adapter} holds a PEFT adapter, whose base model cannot be found. {error} If it has moved, put its new "
+            f"place in {peft.CONFIG}, or its files beside the adapter."
+        ) from error
+    if peft.has_adapter(path):
+        raise UserError(f"{adapter} holds a PEFT adapter, and its base, {name}, is an adapter too. Merge that first.")
+    return path
 
 
 def _tokenizer_beside(path: Path) -> Tokenizer | None:
@@ -32,6 +46,8 @@ def _tokenizer_beside(path: Path) -> Tokenizer | None:
     if (folder / native.MANIFEST).exists() or huggingface.has_our_tokenizer(folder):
         return kinds.read_saved(folder)
     tokenizer = kinds.read_foreign(folder)
+    if tokenizer is None and peft.has_adapter(folder) and (base := peft.base_of(folder)):
+        return _tokenizer_beside(_locate_base(base, folder, weights=False))
     if tokenizer is None and path.is_dir() and len(files := list(folder.glob(f"*{keras_file.SUFFIX}"))) == 1:
         return _tokenizer_beside(files[0])
     return tokenizer
@@ -74,22 +90,6 @@ def saved_settings(model: str | Path) -> tuple[Input, Decoding] | None:
     return native.parse_settings(record, folder / "config.json") if record else None
 
 
-def _refuse_adapter(folder: Path) -> None:
-    if not (folder / "adapter_config.json").exists():
-        return
-    saved = native.read_json(folder / "adapter_config.json")
-    if any((folder / name).exists() for name in huggingface.WEIGHT_FILES):
-        contents = "a PEFT adapter beside its weights, and without the adapter they are another model"
-    elif base := saved.get("base_model_name_or_path"):
-        contents = f"only a PEFT adapter for {base}"
-    else:
-        contents = "only a PEFT adapter, which names no base model"
-    raise UserError(
-        f"{folder} holds {contents}. Adapters are not read: merge it into its base model with PEFT's "
-        "merge_and_unload(), and save that."
-    )
-
-
 def _inner_model(folder: Path) -> Path | None:
     """The likeliest model one folder down: a run's best, or the last of Transformers' checkpoint-N."""
     inner = {path.parent for name in (native.MANIFEST, "config.json") for path in folder.glob(f"*/{name}")}
@@ -98,7 +98,6 @@ def _inner_model(folder: Path) -> Path | None:
 
 
 def _weights_in(folder: Path) -> Path:
-    _refuse_adapter(folder)
     for name in (native.MANIFEST, *huggingface.WEIGHT_FILES):
         if (folder / name).exists():
             return folder / name
@@ -131,6 +130,22 @@ def _read(path: Path, tokenizer: Tokenizer | None) -> Checkpoint:
     return bert4keras.read(path.with_name(re.sub(r"\.(index|meta|data-\d+-of-\d+)$", "", path.name)), tokenizer)
 
 
+def _read_with_adapter(name: str | Path, path: Path, tokenizer: Tokenizer | None) -> Checkpoint:
+    """`name` is the user's for the model at `path`."""
+    folder = path.parent if path.name in (peft.CONFIG, *peft.WEIGHT_FILES) else path
+    has_adapter = peft.has_adapter(folder)
+    if has_adapter and (base := peft.base_of(folder)):
+        name, path = base, _locate_base(base, folder)
+    elif has_adapter:
+        path = folder
+    checkpoint = _read(path, tokenizer)
+    is_transformers = any((path / file).exists() for file in huggingface.WEIGHT_FILES) and not peft.has_adapter(path)
+    if is_transformers and not checkpoint.config.cross_position_bias:
+        is_folder = Path(name).expanduser().exists()
+        checkpoint = replace(checkpoint, transformers_name=str(path.resolve() if is_folder else name))
+    return peft.read(folder, checkpoint) if has_adapter else checkpoint
+
+
 def _new_ids(tokenizer: Tokenizer, path: Path) -> list[int]:
     """Of the tokens that were added to the tokenizer, those that the stored model has not been trained with."""
     if not tokenizer.options.starting_rows:
@@ -152,7 +167,9 @@ def _with_tokenizer(checkpoint: Checkpoint, tokenizer: Tokenizer, new_ids: list[
     config = checkpoint.config.changed(end_id=tokenizer.end_id, pad_id=tokenizer.pad_id)
     if isinstance(tokenizer, WordPiece):  # T5-PEGASUS begins with [CLS], whatever its ports' configs say
         config = config.changed(start_id=tokenizer.start_id)
-    return vocabulary.start_rows(replace(checkpoint, config=config, tokenizer=tokenizer), new_ids)
+    return vocabulary.start_rows(
+        replace(checkpoint, config=config, tokenizer=tokenizer, new_ids=tuple(new_ids)), new_ids
+    )
 
 
 def _overruled(config: ModelConfig, options: Loading) -> ModelConfig:
@@ -169,17 +186,22 @@ def _random_checkpoint(size: str, options: Loading, seed: int, tokenizer: Tokeni
 
 
 def load_checkpoint(
-    model: str | Path, options: Loading, seed: int = 0, tokenizer: Tokenizer | None = None
+    model: str | Path, options: Loading, seed: int = 0, tokenizer: Tokenizer | None = None, keep_adapter: bool = False
 ) -> Checkpoint:
-    """`model` is a Hub name, a path, or a size, which gets random weights. New tokens of `tokenizer` get rows."""
+    """`model` is a Hub name, a path, or a size, which gets random weights. New tokens of `tokenizer` get rows.
+
+    An adapter is merged into the weights, unless it is to be kept.
+    """
     is_models_tokenizer = tokenizer is None and not options.tokenizer
     tokenizer = tokenizer or tokenizer_of(model, options)
     if model in SIZES:
         checkpoint = _random_checkpoint(str(model), options, seed, tokenizer)
     else:
         path = locate(model)
-        checkpoint = _read(path, tokenizer)
-        checkpoint = replace(checkpoint, config=_overruled(checkpoint.config, options))
+        checkpoint = _read_with_adapter(model, path, tokenizer)
+        if (config := _overruled(checkpoint.config, options)) != checkpoint.config:
+            adapter = config.adapter and config.adapter.model_copy(update={"base": None})
+            checkpoint = replace(checkpoint, config=config.changed(adapter=adapter), transformers_name=None)
         if tokenizer:
             new_ids = [] if is_models_tokenizer else _new_ids(tokenizer, path)
             checkpoint = _with_tokenizer(checkpoint, tokenizer, new_ids, model)
@@ -187,4 +209,4 @@ def load_checkpoint(
     if any(getattr(options, name) is not None for name in ("function", *_SWITCHES)):
         origin += ", overruled by flags"
     say(f"Model {model}: {origin}; {checkpoint.parameters / 1e6:.1f}M parameters\n  {checkpoint.config.describe()}")
-    return checkpoint
+    return checkpoint if keep_adapter else merged(checkpoint)

@@ -2,8 +2,10 @@
 
 import errno
 import json
+import os
+import shutil
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import ml_dtypes  # noqa: F401  (teaches NumPy the bfloat16 that safetensors may hold)
 import numpy as np
@@ -18,14 +20,34 @@ from t5_finetune.settings.decoding import Decoding
 from t5_finetune.text.tokenizers import kinds
 from t5_finetune.weights.checkpoint import Checkpoint, Tensors, take_all
 
-FORMAT_VERSION = 2  # 1 had no tokenizer.json, tokenizer options, padding id or position bias in every layer
+FORMAT_VERSION = 2  # 1 had no tokenizer.json, tokenizer options, padding id, position bias in every layer or adapter
 MANIFEST = "t5_finetune.json"
 WEIGHTS = "weights.safetensors"
-FILE_NAMES = frozenset({MANIFEST, WEIGHTS, *kinds.FILE_NAMES})
+FROZEN = "frozen.safetensors"
+FILE_NAMES = frozenset({MANIFEST, WEIGHTS, FROZEN, *kinds.FILE_NAMES})
 
 
 class Damaged(UserError):
     pass
+
+
+class FrozenWeights(NamedTuple):
+    """A run writes its frozen weights once, beside its model folders, which then hold only what is trained."""
+
+    path: Path
+    checksum: str
+
+    @classmethod
+    def of(cls, folder: Path) -> "FrozenWeights | None":
+        """Those that a checkpoint takes from its run's folder."""
+        expected = read_json(folder / MANIFEST).get("frozen_checksum")
+        return cls(folder.absolute().parent / FROZEN, expected) if expected else None
+
+    def link_into(self, folder: Path) -> None:
+        try:
+            os.link(self.path, folder / FROZEN)
+        except OSError:  # a file system with no hard links
+            shutil.copyfile(self.path, folder / FROZEN)
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -73,8 +95,11 @@ def write_tensors(tensors: Tensors, path: Path) -> None:
     path.chmod(mode)
 
 
-def write(checkpoint: Checkpoint, folder: Path) -> None:
-    """Files that are already in `folder`, such as the optimizer's state, get a checksum too."""
+def write(checkpoint: Checkpoint, folder: Path, frozen: FrozenWeights | None = None, whole: bool = True) -> None:
+    """Files that are already in `folder`, such as the optimizer's state, get a checksum too.
+
+    `frozen` has the tensors that the checkpoint lacks. If the folder is to be `whole` by itself, it is linked in.
+    """
     for name, tensor in checkpoint.tensors.items():
         if not np.isfinite(tensor).all():
             raise UserError(f"{name} has overflowed, so the model is not saved. Try a lower --learning-rate.")
@@ -85,6 +110,11 @@ def write(checkpoint: Checkpoint, folder: Path) -> None:
         "config": checkpoint.config.model_dump(),
         "checksums": {path.name: checksum(path) for path in sorted(folder.iterdir())},
     }
+    if frozen and whole:
+        frozen.link_into(folder)
+        manifest["checksums"][FROZEN] = frozen.checksum
+    elif frozen:
+        manifest["frozen_checksum"] = frozen.checksum
     (folder / MANIFEST).write_text(json.dumps(manifest, indent=2, ensure_ascii=False), encoding="utf-8")
 
 
@@ -99,6 +129,12 @@ def verified_manifest(folder: Path, skip: tuple[str, ...] = ()) -> dict[str, Any
             path = folder / Path(name).name
             if name not in skip and (not path.is_file() or checksum(path) != expected):
                 raise Damaged(f"{folder} is damaged: {name} is missing, or is not as it was written.")
+    frozen = FrozenWeights.of(folder)
+    if frozen and (not frozen.path.is_file() or checksum(frozen.path) != frozen.checksum):
+        raise Damaged(
+            f"{folder} holds only the weights that were trained, and {frozen.path}, which has the others, is missing "
+            "or is not as it was written. A run's best/ needs no other file."
+        )
     return manifest
 
 
@@ -108,5 +144,10 @@ def read(folder: Path) -> Checkpoint:
         config = ModelConfig.model_validate(manifest["config"])
     saved = parse_settings(manifest, folder / MANIFEST)
     naming = {name: (name, False) for name in parameters_of(config)}
-    tensors = take_all(read_tensors(folder / WEIGHTS), naming, config, folder)
+    stored = read_tensors(folder / WEIGHTS)
+    if frozen := FrozenWeights.of(folder):
+        stored |= read_tensors(frozen.path)
+    elif FROZEN in manifest["checksums"]:
+        stored |= read_tensors(folder / FROZEN)
+    tensors = take_all(stored, naming, config, folder)
     return Checkpoint(config, tensors, None, *saved, origin="a t5-finetune model")
