@@ -161,9 +161,9 @@ def test_inspect_counts_and_tokenizes_only_once(tmp_path, words, capsys, monkeyp
     assert (found["source"]["cut"], found["source"]["unknown"], found["source"]["longest"]) == (1 / 3, 1 / 17, 7)
     assert "line 3" in found["notes"][0]
     with monkeypatch.context() as patch:
-        patch.setattr(type(words), "ids_of_all", None)
+        patch.setattr("t5_finetune.feed.encoded._chunks", None)
         assert call(*arguments) == 0 and json.loads(capsys.readouterr().out)["source"] == found["source"]
-        with pytest.raises(TypeError):  # so the file would have been tokenized by that method
+        with pytest.raises(TypeError):  # so the file would have been read for tokenizing by that function
             call(*arguments, "--prefix", "another key")
     assert call("inspect", tmp_path / "a.tsv") == 0 and "characters: mean 7, longest 9" in capsys.readouterr().out
 

@@ -323,6 +323,13 @@ def test_errors_name_keywords(keywords, message):
     assert str(caught.value) == message
 
 
+def test_a_table_is_never_taken_for_its_column_names_and_a_test_files_columns_have_their_flags(base):
+    with pytest.raises(UserError, match="give a table as input="):
+        generate(model=base, text=REVIEWS[["review"]])
+    with pytest.raises(UserError, match="test_source_column= and test_target_column="):
+        finetune(model=base, train=REVIEWS, source_column="review", test=NEWS)
+
+
 def test_every_command_is_a_function():
     renamed = {
         "pseudo-summaries": "write_pseudo_summaries",

@@ -5,7 +5,7 @@ import json
 import os
 import sys
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from t5_finetune.cli.flags import parse
 from t5_finetune.console import printable, say
@@ -15,6 +15,9 @@ from t5_finetune.jobs.catalog import JOBS
 from t5_finetune.settings.base import closest
 from t5_finetune.settings.jobs import Generate, PseudoSummaries
 from t5_finetune.signals import Stopped, stop_at_once
+
+if TYPE_CHECKING:
+    from t5_finetune.jobs.generate import Predictions
 
 
 def _overview() -> str:
@@ -35,7 +38,7 @@ def _print_predictions(rows: list[dict[str, Any]]) -> None:
     sys.stdout.flush()
 
 
-def _generate(settings: Generate) -> Any:
+def _generate(settings: Generate) -> "Predictions":
     """The command reads standard input if it has no other, and prints predictions as they come."""
     if not settings.text and settings.input is None:
         if sys.stdin.isatty():
@@ -47,7 +50,7 @@ def _generate(settings: Generate) -> Any:
 def _run_job(name: str, arguments: list[str]) -> int:
     job = JOBS[name]
     settings = parse(f"t5-finetune {name}", job.settings, arguments)
-    result = _generate(settings) if isinstance(settings, Generate) else job.run(settings)
+    result: Any = _generate(settings) if isinstance(settings, Generate) else job.run(settings)
     if getattr(settings, "as_json", False):
         print(json.dumps(result.as_dict(), indent=2, ensure_ascii=False))
     elif isinstance(settings, PseudoSummaries) and not settings.output:

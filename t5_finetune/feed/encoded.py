@@ -1,5 +1,6 @@
 """Pair files, checked and tokenized once, and kept on disk so that their size does not matter."""
 
+import array
 import json
 import os
 from collections import deque
@@ -7,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain, groupby
+from itertools import groupby
 from pathlib import Path
 from typing import Self
 
@@ -61,18 +62,20 @@ def _hashes(pairs: Chunk) -> tuple[list[int], list[int]]:
 
 
 def _encode(encoder: Encoder, pairs: Chunk) -> tuple[bytes, bytes]:
-    tokenizer = encoder.tokenizer
-    facts, kept = np.zeros(len(pairs), _FACTS), []
-    sides = [encoder.prefix + source for source, _ in pairs], [target for _, target in pairs]
-    for side, (texts, limit) in enumerate(zip(sides, encoder.limits, strict=True)):
-        whole = tokenizer.ids_of_all(texts)
-        kept.append(tokenizer.wrap_all(whole, limit))
-        facts["kept"][:, side], facts["whole"][:, side] = [*map(len, kept[side])], [*map(len, whole)]
-        rows = np.repeat(np.arange(len(pairs)), facts["whole"][:, side])
-        facts["unknown"][:, side] = np.bincount(rows[np.concatenate(whole) == tokenizer.unknown_id], None, len(pairs))
+    tokenizer, (source_limit, target_limit) = encoder.tokenizer, encoder.limits
+    ids = array.array(np.dtype(encoder.dtype).char)
+    counts: list[int] = []
+    for source, target in pairs:
+        for text, limit in ((encoder.prefix + source, source_limit), (target, target_limit)):
+            whole = tokenizer.ids(text)
+            kept = tokenizer.wrap(whole, limit)
+            ids.fromlist(kept)
+            counts += len(kept), len(whole), whole.count(tokenizer.unknown_id)
+    facts = np.zeros(len(pairs), _FACTS)
+    facts["kept"], facts["whole"], facts["unknown"] = np.reshape(counts, (-1, 2, 3)).transpose(2, 0, 1)
     facts["whole"] += len(tokenizer.wrap([]))
     facts["source"], facts["pair"] = _hashes(pairs)
-    return np.concatenate([*chain(*zip(*kept, strict=True))]).astype(encoder.dtype).tobytes(), facts.tobytes()
+    return ids.tobytes(), facts.tobytes()
 
 
 def _chunks(file: PairFile) -> Iterator[Chunk]:

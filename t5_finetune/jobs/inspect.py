@@ -1,10 +1,8 @@
 """What a run would read from a file."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
-
-import numpy as np
 
 from t5_finetune.feed.encoded import Encoder, encode_files
 from t5_finetune.feed.survey import SIDES, describe, survey
@@ -52,9 +50,6 @@ class _Characters(Tokenizer):
 
     def wrap(self, ids: list[int], max_length: int | None = None) -> list[int]:
         return ids[:1]
-
-    def wrap_all(self, texts: Iterable[np.ndarray], max_length: int | None = None) -> list[np.ndarray]:
-        return [ids[:1] for ids in texts]
 
     def text(self, ids: Sequence[int]) -> str:
         return ""

@@ -2,7 +2,8 @@
 
 import json
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,6 +20,7 @@ from t5_finetune.settings.jobs import Finetune
 from t5_finetune.text.labels import are_labels
 from t5_finetune.text.reading import names
 from t5_finetune.text.reading.pairs import PairFile, readable_again
+from t5_finetune.text.reading.sample import NoSuchColumn
 from t5_finetune.text.reading.table import normalized
 from t5_finetune.text.template import TaskUnknown
 
@@ -66,6 +68,23 @@ def key_of(files: Sequence[TaskFile]) -> str:
     return xxhash.xxh3_64_hexdigest(json.dumps(parts).encode())
 
 
+@contextmanager
+def _naming_remedies(role: str, task: str, templates: Mapping[str, str]) -> Iterator[None]:
+    """A run has other remedies for these two than the commands that read one file."""
+    try:
+        yield
+    except TaskUnknown:
+        raise UserError(
+            f"Which of the tasks {dict(templates)} is the {role} data {task!r} of? Name it with task = in the file's "
+            "table in a config, or give --source-template."
+        ) from None
+    except NoSuchColumn as error:
+        if role == "train":
+            raise
+        flags = f"--{role}-source-column and --{role}-target-column"
+        raise UserError(f"{error} This file's columns can be named with {flags}.") from None
+
+
 class RunFiles:
     def __init__(self, settings: Finetune) -> None:
         self._settings, self.name = settings, _stem(settings.train[0])
@@ -96,14 +115,12 @@ class RunFiles:
                 files, training = getattr(self._settings, role), [file for file in opened if file.role == "train"]
                 keep = self._settings.keep_column if role != "train" or not self._settings.valid else ()
                 for task, file, data in zip(_task_names(files), files, self._data[role], strict=True):
-                    offered = self._offered(task, templates, training)
-                    try:
-                        pairs = PairFile(data, self._reading(role, task, file, training), True, offered, keep)
-                    except TaskUnknown:
-                        raise UserError(
-                            f"Which of the tasks {dict(offered)} is the {role} data {task!r} of? Name it with task = "
-                            "in the file's table in a config, or give --source-template."
-                        ) from None
+                    reading, offered = (
+                        self._reading(role, task, file, training),
+                        self._offered(task, templates, training),
+                    )
+                    with _naming_remedies(role, task, offered):
+                        pairs = PairFile(data, reading, True, offered, keep)
                     opened.append(TaskFile(role, task, file, pairs))
             self._opened[key] = opened
         return self._opened[key]

@@ -42,6 +42,7 @@ def _charts(lines: list[Line], tasks: Sequence[Task], about: dict[str, Any]) -> 
 
 def _task_section(task: Task, rows: list[Line], count: int) -> dict[str, Any]:
     figure = task.figure if task.figure in rows[0] else "rougeL"
+    imperfect = [row for row in rows if row[figure] != 100]
     predictions, references = [row["prediction"] for row in rows], [row["references"] for row in rows]
     return {
         "name": task.name,
@@ -49,7 +50,7 @@ def _task_section(task: Task, rows: list[Line], count: int) -> dict[str, Any]:
         "confusion": confusion(predictions, references) if task.has_labels else None,
         "samples": {
             "Predictions": rows[:: max(1, len(rows) // count)][:count],
-            "The worst predictions": sorted(rows, key=lambda row: row[figure])[:count],
+            "The worst predictions": sorted(imperfect, key=lambda row: row[figure])[:count],
         },
     }
 

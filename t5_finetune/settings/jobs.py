@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, field_validator
 
 from t5_finetune.settings.base import POSITIONAL, PYTHON_ONLY, Settings, option
 from t5_finetune.settings.data import CorpusReading, DataFile, Lengths, Prompt, Reading
@@ -80,6 +80,13 @@ class Generate(_Inference):
     keep_column: list[str] = option([], _KEEP)
     output: str | None = option(None, "a JSON Lines file, which the same command goes on with (default: print)")
     overwrite: bool = option(False, "start --output afresh")
+
+    @field_validator("text", mode="before")
+    @classmethod
+    def _not_a_table(cls, value: Any) -> Any:
+        if hasattr(value, "columns"):  # which would give the names of its columns
+            raise ValueError("give a table as --input")
+        return value
 
 
 class Evaluate(_Inference):

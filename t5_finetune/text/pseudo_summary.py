@@ -77,8 +77,8 @@ def select(pieces: Sequence[str], compared: list[str]) -> set[int]:
     Moving a piece adds at most what it has in common with all the other pieces, which is its score in the first
     round. Later rounds try pieces in the order of that bound, and stop when none can win.
     """
-    join, common, compared = "".join, LCSseq.similarity, _renumbered(compared)
-    bounds = [common(join(compared[:i] + compared[i + 1 :]), piece) for i, piece in enumerate(compared)]
+    compared = _renumbered(compared)
+    bounds = [LCSseq.similarity("".join(compared[:i] + compared[i + 1 :]), piece) for i, piece in enumerate(compared)]
     first, *candidates = sorted(range(len(pieces)), key=lambda i: -bounds[i])
     source, target = list(compared), [""] * len(pieces)
     chosen: set[int] = set()
@@ -95,7 +95,7 @@ def select(pieces: Sequence[str], compared: list[str]) -> set[int]:
             if reached + bounds[i] < score:
                 break
             source[i], target[i] = "", compared[i]
-            tried = common(join(source), join(target))
+            tried = LCSseq.similarity("".join(source), "".join(target))
             source[i], target[i] = compared[i], ""
             if tried > score or (tried == score and i < best):
                 best, score = i, tried

@@ -18,9 +18,10 @@ from t5_finetune.console import say
 from t5_finetune.errors import UserError
 from t5_finetune.files import json_lines, sampled_checksum
 from t5_finetune.settings.data import CorpusReading, Reading
-from t5_finetune.text.reading.columns import Sample, find_text_column
+from t5_finetune.text.reading.columns import find_text_column
 from t5_finetune.text.reading.json_file import json_line
 from t5_finetune.text.reading.memory import memory_table
+from t5_finetune.text.reading.sample import Sample
 from t5_finetune.text.reading.table import BadRow, Cells, Column, Malformed, Row, Table, cell_texts, checked_text
 from t5_finetune.text.reading.text_file import (
     JSON_SUFFIXES,

@@ -66,6 +66,9 @@ def _tabs_are_quoted(path: LocalFile, encoding: str) -> bool:
     kinds: Counter[str] = Counter()
     first_line: dict[str, int] = {}
     with open_text(path, encoding) as file:
+        if not any('"' in block for block in iter(lambda: file.read(2**20), "")):
+            return False
+        file.seek(0)
         for number, line in enumerate(lines(file, path), 1):
             if line != "\n":
                 widths[line.count("\t") + 1] += 1

@@ -17,10 +17,11 @@ from t5_finetune.files import checksum
 from t5_finetune.settings.data import Reading
 from t5_finetune.settings.keywords import naming_keywords
 from t5_finetune.text.reading import names
-from t5_finetune.text.reading.columns import Columns, Sample, find_columns
+from t5_finetune.text.reading.columns import Columns, find_columns
 from t5_finetune.text.reading.delimited import delimited_table
 from t5_finetune.text.reading.json_file import Number, json_table
 from t5_finetune.text.reading.memory import memory_table
+from t5_finetune.text.reading.sample import Sample
 from t5_finetune.text.reading.structured import parquet_rows, sheets
 from t5_finetune.text.reading.table import (
     BadRow,
@@ -195,8 +196,20 @@ class PairFile:
             return ""
         return join_sentences(cell_texts(cells, column))
 
-    def _record(self, cells: Cells | Malformed) -> Record:
+    @cached_property
+    def _plain_columns(self) -> tuple[Any, Any] | None:
+        """The source's and the target's, if a record is no more than those two cells."""
         columns = self.columns
+        is_plain = len(columns.targets) == 1 and not (columns.template or columns.wrapper or columns.kept)
+        return (columns.sources[0], columns.targets[0]) if is_plain else None
+
+    def _record(self, cells: Cells | Malformed) -> Record:
+        columns, plain = self.columns, self._plain_columns
+        # Most rows of most files are this simple, and a run reads millions of them before its first step.
+        if plain and type(cells) is list and len(cells) == columns.width > 0:
+            source, target = cells[plain[0]], cells[plain[1]]
+            if type(source) is type(target) is str and (target := target.strip()):
+                return Record(checked_text(source.strip()), (checked_text(target),))
         if isinstance(cells, Malformed):
             raise BadRow(cells.problem)
         if isinstance(cells, list) != bool(columns.width):

@@ -8,8 +8,6 @@ from typing import Any
 
 from t5_finetune.text.reading.text_file import BAD_BYTES
 
-_UNWRITABLE = re.compile("[\0\ud800-\udfff]")
-
 
 @dataclass(frozen=True)
 class Malformed:
@@ -107,8 +105,12 @@ def cell_texts(cells: Cells, column: Column) -> list[str]:
 
 
 def checked_text(text: str) -> str:
-    if not _UNWRITABLE.search(text):
-        return text
-    if BAD_BYTES in text:
-        raise BadRow("some bytes are not text in the file's encoding (is --encoding right?)")
-    raise BadRow("it holds a NUL or half of a surrogate pair, which is not text")
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        if BAD_BYTES in text:
+            raise BadRow("some bytes are not text in the file's encoding (is --encoding right?)") from None
+        raise BadRow("it holds half of a surrogate pair, which is not text") from None
+    if "\0" in text:
+        raise BadRow("it holds a NUL, which is not text")
+    return text
