@@ -139,13 +139,18 @@ class EncodedPairs:
         """`encode_files` makes these."""
         self.file, self.encoder = file, encoder
         self.notes: list[str] = json.loads((folder / "notes.json").read_text())
-        self.facts = np.fromfile(folder / "facts", _FACTS)
-        self.lengths = self.facts["kept"]
+        self._facts_path = folder / "facts"
+        self.lengths = np.array(self.facts["kept"])
         self._starts = np.concatenate([[0], np.cumsum(self.lengths.sum(axis=1))])
         self._ids: np.ndarray = np.memmap(folder / "ids", encoder.dtype, "r")
 
+    @property
+    def facts(self) -> np.ndarray:
+        """Mapped anew for each use, so that they take no memory while the model trains."""
+        return np.memmap(self._facts_path, _FACTS, "r")
+
     def __len__(self) -> int:
-        return len(self.facts)
+        return len(self.lengths)
 
     def __getitem__(self, row: int) -> Example:
         ids = np.array(self._ids[self._starts[row] : self._starts[row + 1]], np.int32)

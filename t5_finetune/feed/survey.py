@@ -113,7 +113,7 @@ def hold_out(files: Sequence[EncodedPairs], seed: int) -> tuple[list[np.ndarray]
         held_rows.append(np.sort(first_rows[held]))
         held_sources.append(sources[held])
     every_held = np.concatenate(held_sources)
-    training_rows = [np.flatnonzero(~np.isin(pairs.facts["source"], every_held)) for pairs in files]
+    training_rows = [np.flatnonzero(~np.isin(pairs.facts["source"], every_held)).astype(np.uint32) for pairs in files]
     for pairs, rows in zip(files, training_rows, strict=True):
         if not len(rows):
             raise UserError(f"Holding out validation pairs leaves nothing of {pairs.file.name}. Give --valid.")

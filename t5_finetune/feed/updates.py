@@ -63,7 +63,10 @@ class PairFeed:
     def updates(self, position: Any) -> Iterator[Update]:
         first_epoch, first = position or (0, 0)
         for epoch in count(first_epoch):
-            rows = [start + self._rows(part, epoch) for start, part in zip(self._starts, self._mix, strict=False)]
+            rows = [
+                (start + self._rows(part, epoch)).astype(np.uint32)
+                for start, part in zip(self._starts, self._mix, strict=False)
+            ]
             order = np.concatenate(rows)[epoch_order(self._size, self._seed, epoch)]
             del rows
             for start in range(first if epoch == first_epoch else 0, self._size, self._batch_size):
