@@ -63,15 +63,6 @@ def _tally(text: str, heading: str = "ENTRY ") -> Counter[str]:
     return found
 
 
-def _on_jax(devices: list[Any], settings: Building, checkpoint: Checkpoint, batch: Batch) -> list[Any]:
-    from t5_finetune.engines.jax import JaxEngine
-
-    engine = JaxEngine(devices, True, None)
-    engine.on_gpu = False  # a described device has no memory to ask about
-    stepper: Any = place(checkpoint, engine, settings).make_trainer().stepper
-    return [program.runtime_executable() for program in (stepper.compiled_pass(batch), stepper.compiled_update())]
-
-
 def _on_tensorflow(devices: list[Any], stepper: Stepper, batch: Batch) -> list[Any]:
     from jax.extend.backend import get_compile_options
     from jax.extend.mlir import ir
@@ -84,7 +75,7 @@ def _on_tensorflow(devices: list[Any], stepper: Stepper, batch: Batch) -> list[A
 
 def contend(job: dict[str, Any]) -> dict[str, Any]:
     os.environ["JAX_PLATFORMS"] = "cpu"
-    chosen = {name: job[name] for name in ("optimizer", "precision", "remat", "shard")}
+    chosen = {name: job[name] for name in ("optimizer", "precision", "remat", "shard", "lora_rank")}
     settings, workload = (
         Building.parse(chosen | {"backend": job["contender"], "gpus": "none"}),
         WORKLOADS[job["workload"]],
@@ -99,9 +90,16 @@ def contend(job: dict[str, Any]) -> dict[str, Any]:
 
     devices = get_topology_desc(platform="cuda", target_config=_H100, topology=f"1x1x{job['replicas']}").devices
     if job["contender"] == "jax":
-        compiled = _on_jax(devices, settings, checkpoint, batch)
+        from t5_finetune.engines.jax import JaxEngine
+
+        engine = JaxEngine(devices, True, None)
+        engine.on_gpu = False  # a described device has no memory to ask about
+    model = place(checkpoint, engine, settings)
+    stepper: Any = model.make_trainer().stepper
+    if job["contender"] == "jax":
+        compiled = [one.runtime_executable() for one in (stepper.compiled_pass(batch), stepper.compiled_update())]
     else:
-        compiled = _on_tensorflow(devices, place(checkpoint, engine, settings).make_trainer().stepper, batch)
+        compiled = _on_tensorflow(devices, stepper, batch)
     texts = [program.hlo_modules()[0].to_string() for program in compiled]
     each_pass, update = map(_tally, texts)
     found = {
@@ -111,7 +109,7 @@ def contend(job: dict[str, Any]) -> dict[str, Any]:
     memory = [program.get_compiled_memory_stats() for program in compiled]
     return found | {
         "float8": float8_products(texts[0]),
-        "held": memory[1].argument_size_in_bytes,
+        "held": max(model._needs.held_bytes()),
         "working": max(m.temp_size_in_bytes + m.output_size_in_bytes - m.alias_size_in_bytes for m in memory),
     }
 

@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import os
+import statistics
 import subprocess
 import sys
 import time
@@ -13,9 +14,23 @@ from typing import Any
 
 import psutil
 
+from t5_finetune.machine.hardware import cpu_has_bfloat16, has_gpu
+
 
 def installed(package: str) -> bool:
     return importlib.util.find_spec(package) is not None
+
+
+def peers_precision(asked: str) -> str:
+    """Under "auto" the peers take bfloat16 wherever the hardware has it, as we do."""
+    if asked != "auto":
+        return asked
+    return "bfloat16" if has_gpu() or cpu_has_bfloat16() else "float32"
+
+
+def median_and_range(figures: Sequence[float], digits: int = 2) -> str:
+    median = f"{statistics.median(figures):.{digits}f}"
+    return median if len(figures) == 1 else f"{median} ({min(figures):.{digits}f} to {max(figures):.{digits}f})"
 
 
 def run_contender(module: str, job: Mapping[str, Any]) -> dict[str, Any] | None:

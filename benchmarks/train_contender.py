@@ -25,7 +25,7 @@ def ours(job: dict[str, Any], config: ModelConfig, updates: list) -> dict[str, A
     from t5_finetune.engines import start_engine
     from t5_finetune.training.builder import place
 
-    settings = Building(backend=job["contender"], precision=job["precision"])
+    settings = Building(backend=job["contender"], precision=job["our_precision"], lora_rank=job["lora_rank"])
     model = place(Checkpoint(config, random_tensors(config, 0)), start_engine(settings), settings)
     data = [example for update in updates for example in update]
     if job["contender"] == "tensorflow":
@@ -51,13 +51,28 @@ def transformers_model(config: ModelConfig) -> Any:
     return model
 
 
+def with_lora(model: Any, rank: int | None, precision: str) -> Any:
+    """PEFT with our defaults. It too holds the frozen matrices in the compute dtype."""
+    if not rank:
+        return model
+    import peft
+    import torch
+
+    for module in model.modules():
+        if isinstance(module, torch.nn.Linear):
+            module.to(getattr(torch, precision))
+    config = peft.LoraConfig(task_type="SEQ_2_SEQ_LM", r=rank, lora_alpha=2 * rank, target_modules="all-linear")
+    return peft.get_peft_model(model, config)
+
+
 def theirs(job: dict[str, Any], config: ModelConfig, updates: list) -> dict[str, Any]:
     """The arithmetic of Transformers' Trainer, with none of its overhead."""
     import torch
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    model = transformers_model(config).to(device).train()
-    optimizer = torch.optim.AdamW(model.parameters(), 3e-4, weight_decay=0.0, fused=True)
+    model = with_lora(transformers_model(config), job["lora_rank"], job["precision"]).to(device).train()
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(trained, 3e-4, weight_decay=0.0, fused=True)
     widths, forward = [0, 0], model
     if job["contender"].endswith("grouped"):  # as group_by_length does, at its best: all timed examples sorted
         ordered = sorted((example for update in updates for example in update), key=lambda pair: -len(pair[0]))
@@ -77,7 +92,7 @@ def theirs(job: dict[str, Any], config: ModelConfig, updates: list) -> dict[str,
                     input_ids=source, attention_mask=source != 0, labels=target.masked_fill(target == 0, -100)
                 ).loss
             loss.backward()
-            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            torch.nn.utils.clip_grad_norm_(trained, 1.0)
             optimizer.step()
             optimizer.zero_grad()
         loss.item()

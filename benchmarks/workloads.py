@@ -11,6 +11,11 @@ from t5_finetune.model.config import ModelConfig
 from t5_finetune.settings.data import CorpusReading
 from t5_finetune.text.reading.corpus import Corpus
 
+_LARGER_SIZES = {
+    "large": {"hidden_dim": 1024, "ffn_dim": 2816, "heads": 16},
+    "xl": {"hidden_dim": 2048, "ffn_dim": 5120, "heads": 32},
+}
+
 
 class Workload(NamedTuple):
     size: str
@@ -20,7 +25,10 @@ class Workload(NamedTuple):
 
     @property
     def config(self) -> ModelConfig:
-        return ModelConfig.of_size(self.size, self.vocab_size)
+        if self.size not in _LARGER_SIZES:
+            return ModelConfig.of_size(self.size, self.vocab_size)
+        sizes = _LARGER_SIZES[self.size] | {"encoder_layers": 24, "decoder_layers": 24}
+        return ModelConfig.of_size("base", self.vocab_size).changed(**sizes)
 
 
 WORKLOADS = {
@@ -34,6 +42,8 @@ WORKLOADS = {
     "long": Workload("small", 50_000, 4, "long"),
     "uneven": Workload("small", 50_000, 16, "uneven"),
     "mt5-base": Workload("base", 250_112, 32, "full"),
+    "mt5-large": Workload("large", 250_112, 32, "full"),
+    "mt5-xl": Workload("xl", 250_112, 32, "full"),
     "tiny": Workload("tiny", 1000, 4, "news"),  # for the tests, which keep the benchmarks running
 }
 ON_GPU = ["finetune", "finetune-128", "multilingual", "pretrain"]

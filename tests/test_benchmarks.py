@@ -57,13 +57,27 @@ def test_every_benchmark_has_a_run_here():
 
 @needs("transformers")
 def test_train():
-    table = benchmark("train", "tiny", "--steps", 2, "--contenders", "jax", "transformers-grouped")
+    table = benchmark(
+        "train", "tiny", "--steps", 2, "--rounds", 1, "--lora-rank", 2, "--contenders", "jax", "transformers-grouped"
+    )
     assert "| jax |" in table and "| transformers-grouped |" in table
 
 
 @needs("transformers")
 def test_job(exported):
-    arguments = ["--model", exported, "--rows", 20, "--precision", "bfloat16", "--contenders", "transformers", "jax"]
+    arguments = [
+        "--model",
+        exported,
+        "--rows",
+        20,
+        "--rounds",
+        1,
+        "--precision",
+        "bfloat16",
+        "--contenders",
+        "transformers",
+        "jax",
+    ]
     table = benchmark("job", DEMO / "train.tsv", *arguments)
     assert "| jax |" in table and "| transformers |" in table
 

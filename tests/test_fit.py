@@ -1,13 +1,16 @@
 """The Python interface, as the docs show it."""
 
+import re
 import subprocess
 import sys
 
 import numpy as np
 import pytest
-from support import DEMO, placed, random_examples, saved, small_checkpoint
+from support import DEMO, ROOT, placed, random_examples, saved, small_checkpoint
 
 from t5_finetune import DataGenerator, UserError, build_model, load_model, load_pairs
+from t5_finetune.feed.examples import padded
+from t5_finetune.weights import native
 
 PAIRS = load_pairs(DEMO / "train.tsv")[:20]
 
@@ -71,6 +74,62 @@ def test_any_iterable_of_examples_trains_and_mistakes_say_what_to_yield():
         model.fit(iter(examples), batch_size=4, epochs=2, verbose=0)
     with pytest.raises(UserError, match="build_model has compiled"):
         model.compile(optimizer="adam")
+
+
+def test_padding_that_a_user_left_on_is_not_trained_on_and_keras_habits_work():
+    model, examples = placed(small_checkpoint(), train=True), random_examples(8)
+    sources, targets = (padded(side, length=24) for side in zip(*examples, strict=True))
+    labels = np.where(targets == 0, -100, targets)
+    expected = model.evaluate(examples)
+    assert model.evaluate(list(zip(sources, labels, strict=True))) == expected
+    history = model.fit(sources, targets, validation_split=0.25, verbose=0).history
+    assert history["val_loss"] == [pytest.approx(model.evaluate(examples[6:]))]
+    np.testing.assert_array_equal(model.predict((sources, targets)), model.logits(sources, targets))
+    lines = []
+    model.summary(print_fn=lines.append)
+    assert f"{small_checkpoint().parameters:,}" in lines[0] and "decoder" in lines[0]
+    for call, message in [
+        (lambda: model.predict(["a text", "another"]), "use `generate`"),
+        (lambda: model.fit(iter(examples), validation_split=0.5), "give validation_data"),
+        (lambda: model.fit(examples, class_weight={}), "does not take class_weight"),
+        (lambda: build_model("tiny", lora=8), "Did you mean lora_rank="),
+    ]:
+        with pytest.raises(UserError, match=message):
+            call()
+
+
+def test_generate_takes_a_column_and_names_what_is_not_text(pieces):
+    import pandas
+
+    from t5_finetune.training.user_data import as_texts
+
+    table = pandas.DataFrame({"text": ["one", "two", "three"]})
+    assert as_texts(table) == as_texts(table["text"]) == ["one", "two", "three"]
+    model = placed(small_checkpoint(pieces))
+    for texts, message in [(table.assign(id=1), "one column"), (["a", np.nan], "Item 1"), (["\ud800"], "surrogate")]:
+        with pytest.raises(UserError, match=message):
+            model.generate(texts)
+
+
+def test_save_follows_a_link_and_expands_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    placed(small_checkpoint()).save("~/model")
+    (tmp_path / "link").symlink_to(tmp_path / "model")
+    placed(other := small_checkpoint(seed=1)).save(tmp_path / "link")
+    assert (tmp_path / "link").is_symlink() and native.read(tmp_path / "model").fingerprint == other.fingerprint
+
+
+@pytest.mark.slow
+def test_the_readmes_python_runs(tmp_path, pieces, monkeypatch):
+    """With a small model in the place of the one from the Hub."""
+    monkeypatch.chdir(tmp_path)
+    saved(small_checkpoint(pieces), tmp_path / "google/mt5-small")
+    (tmp_path / "train.tsv").write_text("".join(f"{target}\t{source}\n" for source, target in PAIRS))
+    examples, names = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL), {}
+    for example in examples:
+        exec(example, names)
+    assert len(names["titles"]) == 1 and int(names["model"].optimizer.iterations.numpy()) == 3
+    assert names["run"].best.is_dir()
 
 
 def test_the_builder_uses_a_mirrored_strategy(pieces):

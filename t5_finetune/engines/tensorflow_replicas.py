@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from t5_finetune.engines.base import OutOfMemory, Variables
+from t5_finetune.engines.tensorflow_names import traced
 from t5_finetune.machine.tensorflow import allocator_limits, read, tf
 
 _UNITS = {"B": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30, "TiB": 2**40}
@@ -48,7 +49,7 @@ class Replicas:
 
     def call_on(self, replica: int, program: Any, arguments: Sequence[tuple]) -> Any:
         """Inside a graph, call `program` with arguments[replica]. All replicas use the first one's trace."""
-        concrete = program.get_concrete_function(*arguments[0])
+        concrete = traced(program, arguments[0])
         with tf.device(self.devices[replica]):
             return concrete(*arguments[replica])
 

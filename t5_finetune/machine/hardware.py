@@ -20,6 +20,10 @@ def cpu_features() -> set[str]:
     return set(found[1].split()) if found else set()
 
 
+def cpu_has_bfloat16() -> bool:
+    return bool(cpu_features() & {"avx512_bf16", "amx_bf16"})
+
+
 def has_gpu() -> bool:
     """Whether there is a card, even if it cannot be used: a driver and its library may be of different versions."""
     if nvidia.cards():
