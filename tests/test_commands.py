@@ -10,7 +10,7 @@ from dataclasses import replace
 import pytest
 from support import DEMO, ROOT, cli, placed, read_lines, saved, small_checkpoint
 
-from t5_finetune import UserError, load_pairs
+from t5_finetune import UserError, load_pairs, probe
 from t5_finetune.cli.flags import parse
 from t5_finetune.cli.main import run
 from t5_finetune.jobs.catalog import JOBS
@@ -19,6 +19,7 @@ from t5_finetune.settings.data import Input
 from t5_finetune.settings.decoding import Decoding
 from t5_finetune.settings.jobs import Finetune
 from t5_finetune.settings.running import Running
+from t5_finetune.training.measure import Measurement
 
 MARKUP = "<script>alert('x')</script>"
 
@@ -111,6 +112,7 @@ def test_generate_keeps_input_order_goes_on_after_a_stop_and_overwrites_nothing(
     assert cli("generate", "--model", model, input="\n".join(texts[:5])).stdout.splitlines() == expected[:5]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["pieces", "words"])
 def test_a_saved_model_gives_our_outputs_without_our_package(tmp_path, kind, request):
     settings = {"input": Input(prefix="茶 ", max_source_length=24), "decoding": Decoding(max_length=4, beams=2)}
@@ -130,7 +132,24 @@ def test_the_pretraining_demo_learns(tmp_path):
     assert lines[-1]["valid_loss"] < lines[0]["valid_loss"] - 0.3 and lines[-1]["valid_token_accuracy"] > 0
 
 
-def test_probe_writes_the_fastest_choice_that_keeps_the_result(tmp_path, pieces, capsys):
+def test_probe_chooses_the_fastest_that_fits_and_keeps_the_result(tmp_path, pieces, monkeypatch):
+    def measure(model, settings, *workload):
+        speed, peak = 10, 1e9
+        if settings.remat:
+            speed = 12
+        elif settings.accumulate > 1:
+            speed, peak = 20, 3e9  # over the limit
+        elif settings.optimizer != "adamw":
+            speed = 30  # but another result
+        return Measurement(1, False, speed, speed, 0.0, 0, peak)
+
+    monkeypatch.setattr("t5_finetune.jobs.probe.measure", measure)
+    probe(model=saved(small_checkpoint(pieces), tmp_path), memory_limit=2, output=tmp_path / "hardware.toml")
+    assert Finetune.given_in(parse("test", Finetune, ["--config", str(tmp_path / "hardware.toml")])) == {"remat": True}
+
+
+@pytest.mark.slow
+def test_probe_measures_each_choice_and_overwrites_nothing(tmp_path, pieces, capsys):
     model, config = saved(small_checkpoint(pieces), tmp_path / "model"), tmp_path / "hardware.toml"
     flags = ["--model", model, "--train", DEMO / "train.tsv", "--backend", "jax", "--steps", 2, "--output", config]
     assert call("probe", *flags, "--choices", "remat", "adafactor") == 0
