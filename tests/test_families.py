@@ -14,6 +14,7 @@ from t5_finetune.cli.main import run
 from t5_finetune.settings.decoding import Decoding
 from t5_finetune.settings.loading import Loading
 from t5_finetune.text.tokenizers.adapt import adapt_tokenizer
+from t5_finetune.text.tokenizers.word_piece import WordPiece
 from t5_finetune.weights import huggingface, vocabulary
 from t5_finetune.weights.load import load_checkpoint
 
@@ -220,6 +221,12 @@ def test_t5_pegasus_is_exact_with_its_code_and_its_differences_are_known_without
     ids = list(map(tokenizer.encode, COMPARED))
     assert ids == expected["exact_ids"] and list(map(tokenizer.decode, ids)) == expected["exact_texts"]
     assert [encoders[name](text) for text in COMPARED] == expected["ids"]
+
+
+def test_roformers_tokenizer_is_made_to_cut_unlisted_words_at_their_symbols(tmp_path, words):
+    tokenizer = WordPiece(words.data + b"\n+\n#\n+1")
+    encode = huggingface.write(small_checkpoint(tokenizer), tmp_path)
+    assert encode("基于C++、C#的研究") == tokenizer.encode("基于C++、C#的研究")
 
 
 def test_export_says_the_share_of_texts_that_differ(tmp_path, words, capsys):

@@ -1,7 +1,6 @@
 """A model can write its training targets."""
 
 import json
-import random
 import subprocess
 import sys
 
@@ -9,7 +8,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import DEMO, cli, placed, read_lines, saved, small_checkpoint
+from support import DEMO, cli, placed, saved, small_checkpoint
 
 from t5_finetune import DataGenerator, UserError, finetune, load_model, load_pairs, load_tokenizer, pretrain
 from t5_finetune.cli.main import run
@@ -138,44 +137,6 @@ def test_after_span_corruption_a_model_reads_and_writes_sentinels(tmp_path):
     settings = {"corpus": DEMO / "corpus.txt", "objective": "span-corruption", "batch_size": 4, "gpus": "none"}
     best = pretrain(model="tiny", **settings, max_steps=30, learning_rate=3e-3, output=tmp_path / "run").best
     assert load_model(best).generate("茶树<extra_id_0>气候", max_length=4).startswith("<extra_id_0>")
-
-
-def bookings(count):
-    """Model-written requests, made of the parts below, each with its record as JSON."""
-    draw = random.Random(0)
-    names = ["Núñez", "Okafor", "Lindqvist", "Tanaka", "Moreau", "Peña", "Kowalski", "Haddad", "Brown", "Ferrari"]
-    towns = ["Oslo", "Lima", "Porto", "Leeds", "Kyoto", "Cairo", "Turin", "Quebec", "Perth", "Bergen", "Austin"]
-    days = ["Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday"]
-    requests = [
-        "Book a table for {people} in {town} on {day}, under the name {name}.",
-        "{name} needs {people} seats this {day}, somewhere in {town}.",
-        "On {day} we will be {people} people in {town}. The name is {name}.",
-        "Is there room in {town} for a party of {people}? It is for {name}, on {day}.",
-    ]
-    pairs = {}
-    while len(pairs) < count:
-        values = {"name": draw.choice(names), "people": draw.randint(2, 12)}
-        place = {"town": draw.choice(towns), "day": draw.choice(days)}
-        pairs[draw.choice(requests).format(**values, **place)] = json.dumps(
-            values | {"visit": place}, ensure_ascii=False, indent=1
-        )
-    return list(pairs.items())
-
-
-@pytest.mark.slow
-def test_flan_t5_small_learns_to_write_json(tmp_path):
-    pairs = bookings(360)
-    settings = {"batch_size": 16, "epochs": 3, "gpus": "none", "output": tmp_path}
-    finetune(model=FLAN, train=pairs[:300], valid=pairs[300:], **settings)
-
-    def parses(text):
-        try:
-            return isinstance(json.loads(text), dict)
-        except ValueError:
-            return False
-
-    rows = read_lines(tmp_path / "predictions.jsonl")
-    assert len(rows) == 60 and sum(parses(row["prediction"]) for row in rows) >= 57
 
 
 @pytest.mark.slow

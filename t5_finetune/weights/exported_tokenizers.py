@@ -93,14 +93,19 @@ class _RoFormerWords:
         text.split(self._cut)
 
 
+def _is_always_alone(symbol: str, vocab: dict[str, int]) -> bool:
+    """Whether it is a token, and part of no longer one that jieba can give."""
+    longer = (token for token in vocab if symbol in token and token != symbol)
+    return symbol in vocab and not any(rjieba.cut(token, False) == [token] for token in longer)
+
+
 def _word_piece(tokenizer: WordPiece, folder: Path) -> _Written:
     """RoFormer's is the nearest of Transformers' tokenizers. Ours comes along, for those who trust a folder's code."""
     pipeline = bert_pipeline(tokenizer.vocab, {"tokenize_chinese_chars": False})
     names = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
     specials = [pipelines.added_token(name, special=True) for name in names if name in tokenizer.vocab]
     # RoFormer's tokenizer would make one unknown token of an unlisted word with such a symbol.
-    words = [token.removeprefix("##") for token in tokenizer.vocab if len(token) > 1]
-    symbols = [symbol for symbol in _JIEBA_SYMBOLS if symbol in tokenizer.vocab and symbol not in "".join(words)]
+    symbols = [symbol for symbol in _JIEBA_SYMBOLS if _is_always_alone(symbol, tokenizer.vocab)]
     added = sorted(tokenizer.options.added, key=tokenizer.options.added.__getitem__)
     pipelines.add_tokens(pipeline, [*specials, *map(pipelines.added_token, [*symbols, *added])])
     pipelines.set_wrapping(pipeline, ["[CLS]"], "[SEP]")
