@@ -1,81 +1,122 @@
-"""One contender's part in benchmarks.generate. All go from strings to strings, on inputs sorted by length."""
+"""One contender's part in benchmarks.generate and benchmarks.serve. All go from strings to strings."""
 
+import multiprocessing
 import os
-import tempfile
 import time
 from collections.abc import Callable
-from itertools import islice
-from typing import Any
-
-from benchmarks.harness import serve
-from t5_finetune.feed.examples import batched
-from t5_finetune.settings.data import Reading
-from t5_finetune.text.reading.pairs import PairFile
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple, Self
 
 Generate = Callable[[list[str], int], list[str]]
 
 
-def ours(job: dict[str, Any]) -> Generate:
+class Job(NamedTuple):
+    contender: str  # a library, and after a colon its precision, such as ctranslate2:int8
+    model: str
+    converted: str  # a folder for CTranslate2's form of the model
+    max_source_length: int
+    max_length: int
+    peer_batch_size: int
+    peer_workers: int  # batches that CTranslate2 runs side by side; they divide the cores
+
+
+def ours(job: Job, backend: str, precision: str) -> Generate:
     from t5_finetune import load_model
 
-    model = load_model(job["model"], backend=job["contender"])
-    settings = {name: job[name] for name in ("batch_size", "max_source_length", "max_length", "min_length")}
+    model = load_model(job.model, backend=backend, precision=precision or "auto")
+    settings = {"max_source_length": job.max_source_length, "max_length": job.max_length}
     return lambda texts, beams: model.generate(texts, beams=beams, **settings)
 
 
-def theirs(job: dict[str, Any]) -> Generate:
+def transformers(job: Job, precision: str) -> Generate:
     import torch
     from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
-    tokenizer, device = AutoTokenizer.from_pretrained(job["model"]), "cuda" if torch.cuda.is_available() else "cpu"
-    if job["contender"] == "transformers":
-        model = AutoModelForSeq2SeqLM.from_pretrained(job["model"]).to(device)
-
-        def decode(sources: list[list[int]], beams: int) -> Any:
-            batch = tokenizer.pad({"input_ids": sources}, return_tensors="pt").to(device)
-            return model.generate(
-                **batch, num_beams=beams, max_new_tokens=job["max_length"], min_new_tokens=job["min_length"]
-            )
-    else:
-        import ctranslate2
-
-        with tempfile.TemporaryDirectory() as folder:
-            ctranslate2.converters.TransformersConverter(job["model"]).convert(folder, force=True)
-            translator = ctranslate2.Translator(folder, device, compute_type="float32", intra_threads=os.cpu_count())
-
-        def decode(sources: list[list[int]], beams: int) -> Any:
-            limits = {"max_decoding_length": job["max_length"], "min_decoding_length": job["min_length"]}
-            results = translator.translate_batch(
-                list(map(tokenizer.convert_ids_to_tokens, sources)), beam_size=beams, **limits
-            )
-            return [tokenizer.convert_tokens_to_ids(result.hypotheses[0]) for result in results]
+    tokenizer, device = AutoTokenizer.from_pretrained(job.model), "cuda" if torch.cuda.is_available() else "cpu"
+    model = AutoModelForSeq2SeqLM.from_pretrained(job.model, dtype=precision or "float32").to(device)
 
     def generate(texts: list[str], beams: int) -> list[str]:
-        sources = tokenizer(texts, truncation=True, max_length=job["max_source_length"]).input_ids
-        outputs: dict[int, str] = {}
-        for group in batched(sorted(range(len(texts)), key=lambda index: -len(sources[index])), job["batch_size"]):
-            decoded = tokenizer.batch_decode(
-                decode([sources[index] for index in group], beams), skip_special_tokens=True
-            )
-            outputs.update(zip(group, decoded, strict=True))
-        return [outputs[index] for index in range(len(texts))]
+        sources = tokenizer(texts, truncation=True, max_length=job.max_source_length).input_ids
+        order, outputs = sorted(range(len(texts)), key=lambda index: -len(sources[index])), [""] * len(texts)
+        for start in range(0, len(texts), job.peer_batch_size):
+            group = order[start : start + job.peer_batch_size]
+            batch = tokenizer.pad({"input_ids": [sources[index] for index in group]}, return_tensors="pt").to(device)
+            ids = model.generate(**batch, num_beams=beams, max_new_tokens=job.max_length)
+            for index, text in zip(group, tokenizer.batch_decode(ids, skip_special_tokens=True), strict=True):
+                outputs[index] = text
+        return outputs
 
     return generate
 
 
-def contend(job: dict[str, Any]) -> dict[str, Any]:
-    file = PairFile(job["data"], Reading(source_column=job["source_column"]), targets=False)
-    texts = [record.source for record in islice(file, job["texts"])]
-    generate = (ours if job["contender"] in ("tensorflow", "jax") else theirs)(job)
-    results = {}
-    for beams in (1, 4):
-        start = time.perf_counter()
-        generate(sorted(texts, key=len)[-job["batch_size"] :], beams)
-        warm = time.perf_counter()
-        outputs = generate(texts, beams)
-        results[str(beams)] = {"warm_up": warm - start, "seconds": time.perf_counter() - warm, "outputs": outputs}
-    return results
+def convert_for_ctranslate2(job: Job) -> None:
+    import ctranslate2
+    from transformers import AutoTokenizer
+
+    quantization = job.contender.partition(":")[2] or None
+    ctranslate2.converters.TransformersConverter(job.model).convert(
+        job.converted, quantization=quantization, force=True
+    )
+    AutoTokenizer.from_pretrained(job.model).backend_tokenizer.save(f"{job.converted}/tokenizer.json")
 
 
-if __name__ == "__main__":
-    serve(contend)
+def ctranslate2(job: Job, precision: str) -> Generate:
+    """As it is deployed: without PyTorch, which it imports if it can and which takes seconds to load."""
+    import sys
+
+    sys.modules.update(dict.fromkeys(["torch", "transformers"]))  # type: ignore[arg-type]
+    from ctranslate2 import Translator
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_file(f"{job.converted}/tokenizer.json")
+    tokenizer.enable_truncation(job.max_source_length)
+    threads = {"inter_threads": job.peer_workers, "intra_threads": max(1, (os.cpu_count() or 1) // job.peer_workers)}
+    translator = Translator(job.converted, "auto", compute_type=precision or "float32", **threads)
+
+    def generate(texts: list[str], beams: int) -> list[str]:
+        sources = [encoding.tokens for encoding in tokenizer.encode_batch(texts)]
+        # It sorts the texts by length itself.
+        results = translator.translate_batch(
+            sources, beam_size=beams, max_batch_size=job.peer_batch_size, max_decoding_length=job.max_length
+        )
+        return tokenizer.decode_batch([list(map(tokenizer.token_to_id, result.hypotheses[0])) for result in results])
+
+    return generate
+
+
+_loaded: dict[Job, Generate] = {}
+
+
+def _timed(job: Job, texts: list[str], beams: int) -> tuple[float, list[str]]:
+    if job not in _loaded:
+        name, _, precision = job.contender.partition(":")
+        peer = {"transformers": transformers, "ctranslate2": ctranslate2}.get(name)
+        _loaded[job] = peer(job, precision) if peer else ours(job, name, precision)
+    start = time.perf_counter()
+    outputs = _loaded[job](texts, beams)
+    return time.perf_counter() - start, outputs
+
+
+def _new_process() -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
+class Contender:
+    """It stays in a process of its own, so that contenders can take turns without loading again."""
+
+    def __init__(self, job: Job) -> None:
+        if job.contender.startswith("ctranslate2") and not Path(job.converted, "tokenizer.json").exists():
+            with _new_process() as process:
+                process.submit(convert_for_ctranslate2, job).result()
+        self._job, self._process = job, _new_process()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *failure: Any) -> None:
+        self._process.shutdown()
+
+    def run(self, texts: list[str], beams: int = 1) -> tuple[float, list[str]]:
+        """The seconds taken, and the outputs."""
+        return self._process.submit(_timed, self._job, texts, beams).result()

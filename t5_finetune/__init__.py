@@ -20,7 +20,7 @@ _HOMES = {
 }
 _JOBS = (
     "finetune pretrain generate evaluate inspect compare write_pseudo_summaries prune_vocab transfer_vocab export "
-    "probe selftest"
+    "probe selftest serve"
 )
 _HOMES |= dict.fromkeys(_JOBS.split(), "jobs.functions")
 __all__ = list(_HOMES)

@@ -84,20 +84,16 @@ def test_job(exported):
 
 @needs("transformers", "ctranslate2")
 def test_generate(exported):
-    arguments = [
-        "--model",
-        exported,
-        "--texts",
-        2,
-        "--max-length",
-        3,
-        "--contenders",
-        "transformers",
-        "ctranslate2",
-        "jax",
-    ]
-    rows = [row for row in benchmark("generate", DEMO / "valid.tsv", *arguments).splitlines() if " of 2 |" in row]
-    assert len(rows) == 6
+    arguments = [DEMO / "valid.tsv", "--model", exported, "--texts", 2, "--max-length", 3, "--rounds", 1, "--beams", 2]
+    table = benchmark("generate", *arguments, "--contenders", "ctranslate2:int8", "jax", "transformers")
+    assert table.count(" of 2 |") == 3 and table.count("| 2 of 2 |") >= 2
+    assert "First answer" in benchmark("generate", *arguments, "--contenders", "jax", "--first-answer")
+
+
+def test_serve(exported):
+    arguments = ["--model", exported, "--texts", 2, "--max-length", 3, "--max-source-length", 32, "--rounds", 1]
+    table = benchmark("serve", DEMO / "valid.tsv", *arguments, "--backend", "jax", "--mixed-requests", 5)
+    assert "| Same outputs | 2 of 2 |" in table and "CTranslate2's" in table and "Resident MB" in table
 
 
 def test_commands(data):

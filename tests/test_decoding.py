@@ -12,7 +12,9 @@ from t5_finetune.settings.decoding import Decoding
 pytestmark = pytest.mark.both_backends
 
 SOURCES = [source.tolist() for source, _ in random_examples(5, vocab_size=4)]
-ANY_TOKEN = SimpleNamespace(sentinel_ids=[], unwritten=lambda size: np.zeros(size, bool))
+ANY_TOKEN = SimpleNamespace(
+    sentinel_ids=[], uses_sentinels=lambda ids: False, unwritten=lambda size, sentinels: np.zeros(size, bool)
+)
 
 
 def generate(model, sources=SOURCES, batch_size=None, seed=0, **decoding):
@@ -24,16 +26,106 @@ def log_probabilities(model, sources, outputs, length):
     return logits - np.log(np.exp(logits).sum(axis=-1, keepdims=True))
 
 
-@pytest.mark.parametrize("cross", [False, True])
-def test_cached_equals_uncached(cross):
-    checkpoint = small_checkpoint(cross_position_bias=cross, decoder_layers=2)
-    checkpoint.tensors["decoder.position_bias"] *= 8
-    model = placed(checkpoint, cpu_replicas=2)
-    outputs = [own[0] for own in generate(model, max_length=20)]
-    assert max(map(len, outputs)) == 20
-    for ids, scores in zip(outputs, log_probabilities(model, SOURCES, outputs, 20), strict=True):
-        ended = [*ids, 1][:20]
+def assert_greedy(model, sources, outputs, length):
+    for (ids,), scores in zip(
+        outputs, log_probabilities(model, sources, [own[0] for own in outputs], length), strict=True
+    ):
+        ended = [*ids, 1][:length]
         assert scores.argmax(axis=-1)[: len(ended)].tolist() == ended
+
+
+def uneven_sources(count):
+    random = np.random.default_rng(0)
+    return [[*random.integers(2, 50, random.choice([3, 40, 70, 150])).tolist(), 1] for _ in range(count)]
+
+
+def scheduled(model, sources, shapes, **settings):
+    """The outputs of a scheduler that has only these shapes, and the shapes that it went through."""
+    from t5_finetune.decoding.request import requests_for
+    from t5_finetune.decoding.runtime import Runtime
+    from t5_finetune.decoding.scheduler import PreparedModel, Scheduler
+    from t5_finetune.decoding.search import Method
+    from t5_finetune.decoding.shapes import BatchShape
+
+    decoding, runtime = Decoding().changed(settings), model.predictor.runtime
+    runtime = Runtime(runtime.engine, runtime.model, model.named_weights)
+    scheduler = Scheduler(PreparedModel(runtime), Method.of(decoding), model.predictor.vocabulary(ANY_TOKEN), 8)
+    scheduler.sizing.chooser.compiled += [BatchShape(*shape) for shape in shapes]
+    scheduler.sizing.chooser.frozen = True
+    requests = [requests_for(source, ANY_TOKEN, decoding, 0, 0)[0] for source in sources]
+    scheduler.waiting.extend(requests)
+    events = []
+    while scheduler.waiting or scheduler.running:
+        before, positions = scheduler._batch, {request: request.position for request in scheduler.running}
+        scheduler.step()
+        if any(request.position < position for request, position in positions.items()):
+            events.append("started again")
+        elif positions and scheduler._batch is not before:
+            events.append("moved")
+    return [request.outputs[:1] for request in requests], events
+
+
+@pytest.mark.parametrize("bias", ["cross_position_bias", "bias_per_layer"])
+def test_cached_equals_uncached_while_rows_come_and_go(bias):
+    checkpoint = small_checkpoint(decoder_layers=2, max_distance=40, **{bias: True})
+    for name in checkpoint.tensors:
+        checkpoint.tensors[name] *= 8 if name.startswith("decoder") and name.endswith("position_bias") else 1
+    checkpoint.tensors["output"][1] *= 1.5
+    model, sources = placed(checkpoint, cpu_replicas=2), uneven_sources(14)
+    outputs = generate(model, sources, 4, max_length=60)
+    lengths = {len(ids) for (ids,) in outputs}
+    assert max(lengths) == 60 and min(lengths) < 32
+    assert_greedy(model, sources, outputs, 60)
+
+
+def test_rows_that_move_to_another_shape_or_start_again_keep_their_outputs():
+    model, sources = placed(small_checkpoint(cross_position_bias=True)), uneven_sources(4)
+    settings = {"beams": 2, "min_length": 40, "max_length": 48}
+    roomy, events = scheduled(model, sources, [(4, 16, 16, 256)], **settings)
+    assert not events and len({tuple(ids) for (ids,) in roomy}) > 1
+    outputs, events = scheduled(model, sources, [(4, 16, 4, 48), (4, 16, 10, 64)], **settings)
+    assert outputs == roomy and set(events) == {"moved", "started again"}
+
+
+def test_new_limits_temperatures_and_batch_sizes_compile_nothing_and_new_weights_are_seen():
+    model = placed(small_checkpoint())
+    first = generate(model, sample=True, max_length=30)
+    compiled = model.predictor.runtime.compiled_shapes
+    assert generate(model, sample=True, max_length=9, batch_size=3) == [[ids[:9]] for (ids,) in first]
+    assert generate(model, SOURCES[:2], sample=True, max_length=30, top_k=0, temperature=9.0) != first[:2]
+    assert_greedy(model, SOURCES, generate(model, sample=True, max_length=11, temperature=1e-30), 11)
+    model.take_weights(small_checkpoint(seed=1))
+    assert_greedy(model, SOURCES, generate(model, sample=True, max_length=11, top_p=1e-9), 11)
+    assert model.predictor.runtime.compiled_shapes == compiled
+
+
+def test_a_batch_that_runs_out_of_memory_is_made_smaller_and_one_text_that_does_is_refused(monkeypatch):
+    from t5_finetune.decoding.batch import RunningBatch
+    from t5_finetune.engines.base import OutOfMemory
+
+    model, advance, most_rows = placed(small_checkpoint()), RunningBatch.advance, 2
+
+    def advance_if_it_fits(batch, *arguments):
+        if batch.shape.rows > most_rows:
+            raise OutOfMemory()
+        return advance(batch, *arguments)
+
+    monkeypatch.setattr(RunningBatch, "advance", advance_if_it_fits)
+    assert_greedy(model, SOURCES[:4], generate(model, SOURCES[:4], max_length=9), 9)
+    most_rows = 0
+    with pytest.raises(OutOfMemory, match="Generating for one text"):
+        generate(model, max_length=9)
+
+
+def test_one_long_text_does_not_pad_the_others():
+    from t5_finetune.decoding.request import requests_for
+    from t5_finetune.decoding.shapes import SOURCE_PAGE
+    from t5_finetune.decoding.sizing import Sizing
+
+    sources = [[2] * 4096] + [[2] * 20] * 63
+    requests = [requests_for(source, ANY_TOKEN, Decoding(), 0, 0)[0] for source in sources]
+    shape = Sizing(SimpleNamespace(replicas=1), 1, None).ideal(requests, 4)
+    assert shape.rows == 64 and 4096 < shape.source_pages * SOURCE_PAGE <= 2 * 4096
 
 
 @pytest.mark.parametrize("penalty", [0.0, 1.5])

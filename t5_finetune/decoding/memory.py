@@ -1,5 +1,6 @@
 """The working memory of prediction on one replica, in bytes, reckoned from above."""
 
+from t5_finetune.decoding.shapes import SOURCE_PAGE, BatchShape, EncoderShape, encoder_length, target_page
 from t5_finetune.feed.layout import Shape
 from t5_finetune.model.config import ModelConfig
 from t5_finetune.model.objective import CHUNK_LOGITS
@@ -18,13 +19,32 @@ def _layer_bytes(config: ModelConfig, tokens: int, scores: int) -> int:
     return 4 * tokens * (3 * config.ffn_dim + 6 * config.hidden_dim) + 10 * config.heads * scores
 
 
-def generation_bytes(config: ModelConfig, dtype: str, rows: int, length: int, hypotheses: int, max_length: int) -> int:
-    slots = hypotheses * max_length
-    cache = (4 if dtype == "float32" else 2) * 2 * config.decoder_layers * config.heads * config.head_dim
-    step = _layer_bytes(config, hypotheses, hypotheses * (slots + length)) + 16 * hypotheses * config.vocab_size
-    row = _layer_bytes(config, length, length**2) + cache * (length + 2 * slots) + step
-    biases = 8 * config.heads * (length + max_length) ** 2
-    return _kernel_bytes(config, dtype) + biases + rows * row
+def _value_bytes(dtype: str) -> int:
+    return 4 if dtype == "float32" else 2
+
+
+def encoder_kernel_bytes(config: ModelConfig, dtype: str) -> int:
+    layer = config.hidden_dim * (4 * config.heads * config.head_dim + 3 * config.ffn_dim)
+    return _value_bytes(dtype) * config.encoder_layers * layer
+
+
+def encoder_bytes(config: ModelConfig, shape: EncoderShape) -> int:
+    scores = shape.rows * shape.length**2
+    return _layer_bytes(config, shape.rows * shape.length, scores) + 16 * config.heads * shape.length**2
+
+
+def pool_bytes(config: ModelConfig, dtype: str, beams: int, shape: BatchShape) -> int:
+    slots = shape.source_pages * SOURCE_PAGE + shape.target_pages * target_page(beams) * beams
+    return _value_bytes(dtype) * 2 * config.decoder_layers * config.heads * config.head_dim * slots
+
+
+def generation_bytes(config: ModelConfig, dtype: str, beams: int, shape: BatchShape, longest_source: int) -> int:
+    """With room to encode one source. On a GPU, TensorFlow writes a pool to a second copy."""
+    slots = shape.source_pages * SOURCE_PAGE + shape.target_pages * target_page(beams) * beams
+    sequences = shape.rows * beams
+    step = _layer_bytes(config, sequences, beams * slots) + sequences * (24 * config.vocab_size + 64 * shape.length)
+    encoder = encoder_bytes(config, EncoderShape(1, encoder_length(longest_source)))
+    return _kernel_bytes(config, dtype) + 2 * pool_bytes(config, dtype, beams, shape) + max(step, encoder)
 
 
 def loss_bytes(config: ModelConfig, dtype: str, shape: Shape) -> int:

@@ -1,16 +1,47 @@
-"""What one replica computes in prediction, as functions of weights and a batch that an engine can compile."""
+"""What one replica computes in prediction, as functions that an engine can compile.
 
+Generation is `prepare` once; then `encode` and `insert` for each text, and `advance` until all have ended.
+"""
+
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from keras import ops
+import numpy as np
+from keras import ops, tree
 
-from t5_finetune.decoding.cached import Cache, CachedDecoder
-from t5_finetune.decoding.search import Search
-from t5_finetune.model.batch import Tensor, Weights
+from t5_finetune.decoding.cached import CachedDecoder, Layout, Pages, Pool, source_pages
+from t5_finetune.decoding.search import Method, Rules, Search, State, Vocabulary
+from t5_finetune.model.batch import Grid, Side, Tensor, Weights
 from t5_finetune.model.grid import lengths_before_padding, padded_side
+from t5_finetune.model.layer import Layer
 from t5_finetune.model.projection import logits
 from t5_finetune.model.t5 import T5
 from t5_finetune.settings.decoding import Decoding
+
+
+class Prepared(NamedTuple):
+    """Weights in the form that is multiplied: joined, and in the compute dtype."""
+
+    encoder: list[Layer] | None  # None where memory is short: `encode` then makes each layer as it needs it
+    decoder: list[Layer]
+    output_matrix: Tensor | None  # None if the weight serves as it is
+
+
+class PackedSources(NamedTuple):
+    ids: Tensor  # [rows, length]; short sources share a row
+    segments: Tensor  # [rows, length]: each cell's source, or -1
+
+
+class NewPages(NamedTuple):
+    encoded: Tensor  # [pages, slots, hidden]
+    places: Tensor  # [pages]: in the pool; past its end for a page that only fills the shape
+
+
+class Turn(NamedTuple):
+    state: State
+    rules: Rules
+    layout: Layout
+    steps: Tensor
 
 
 class Sources(NamedTuple):
@@ -24,9 +55,52 @@ class PaddedPairs(NamedTuple):
     decoder_ids: Tensor
 
 
-class Vocabulary(NamedTuple):
-    banned: Tensor  # [vocabulary] of bool: the tokens that are never generated
-    first_sentinel: int | None = None  # an untuned model wants to begin with it
+@dataclass(frozen=True, kw_only=True)
+class _PreparedT5(T5):
+    prepared: Prepared
+
+    def layers(self, weights: Weights, stack: str) -> list[Layer]:
+        return getattr(self.prepared, stack) or super().layers(weights, stack)
+
+    def output_matrix(self, weights: Weights) -> Tensor:
+        matrix = self.prepared.output_matrix
+        return super().output_matrix(weights) if matrix is None else matrix
+
+
+def prepare(model: T5, encoder_too: bool, weights: Weights, inputs: None, state: None) -> tuple[None, Prepared]:
+    encoder = model.layers(weights, "encoder") if encoder_too else None
+    stored_dtype = ops.dtype(weights["embedding" if model.config.tied else "output"])
+    output_matrix = None if stored_dtype == model.dtype else model.output_matrix(weights)
+    return None, Prepared(encoder, model.layers(weights, "decoder"), output_matrix)
+
+
+def encode(model: T5, weights: Weights, sources: PackedSources, state: None, prepared: Prepared) -> tuple[Tensor, None]:
+    """[rows, length, hidden]."""
+    model, (rows, length) = _PreparedT5(**vars(model), prepared=prepared), sources.ids.shape
+    token = ops.reshape(ops.arange(rows * length, dtype="int32"), (rows, length))
+    grid = Grid(ops.full((rows,), length, "int32"), token, example=sources.segments)
+    source = Side(ops.reshape(sources.ids, (-1,)), grid)
+    return ops.reshape(model.encode(weights, model.embed(weights, source.ids), source), (rows, length, -1)), None
+
+
+def insert(model: T5, weights: Weights, new: NewPages, sources: Pool, prepared: Prepared) -> tuple[None, Pool]:
+    pages = source_pages(prepared.decoder, new.encoded, model.config.head_dim)
+    places = new.places[:, None]
+    return None, tree.map_structure(lambda pool, written: ops.scatter_update(pool, places, written), sources, pages)
+
+
+def advance(
+    model: T5,
+    method: Method,
+    vocabulary: Vocabulary,
+    weights: Weights,
+    turn: Turn,
+    targets: Pool,
+    sources: Pool,
+    prepared: Prepared,
+) -> tuple[State, Pool]:
+    decoder = CachedDecoder(_PreparedT5(**vars(model), prepared=prepared), weights, sources, turn.layout)
+    return Search(decoder.step, method, turn.rules, model.config, vocabulary).advance(turn.state, targets, turn.steps)
 
 
 def hypotheses(decoding: Decoding) -> int:
@@ -35,28 +109,27 @@ def hypotheses(decoding: Decoding) -> int:
 
 
 def generate_ids(model: T5, vocabulary: Vocabulary, decoding: Decoding, weights: Weights, sources: Sources) -> Tensor:
-    """[batch, outputs, max_length + 1]: the ids, then 1 where the model would rather have begun with a sentinel."""
-    source = padded_side(sources.ids, sources.lengths)
-    decoder = CachedDecoder(model, weights, source, hypotheses(decoding), decoding.max_length)
+    """[batch, outputs, max_length], in one program. A row has one page for its source, and one for its output."""
+    config, length, (batch, source_length) = model.config, decoding.max_length, sources.ids.shape
+    samples = hypotheses(decoding) // decoding.beams  # each is a row
+    rows = batch * samples
+    _, prepared = prepare(model, False, weights, None, None)
+    segments = ops.where(ops.arange(source_length, dtype="int32") < sources.lengths[:, None], 0, -1)
+    encoded, _ = encode(model, weights, PackedSources(sources.ids, segments), None, prepared)
+    source_pool = source_pages(prepared.decoder, ops.repeat(encoded, samples, axis=0), config.head_dim)
+    empty = [ops.zeros((rows, config.heads, length * decoding.beams, config.head_dim), model.dtype)]
+    target_pool = Pool(empty * config.decoder_layers, empty * config.decoder_layers)
 
-    def step(tokens: Tensor, position: Tensor, state: tuple[Cache, Tensor]) -> tuple[Tensor, tuple[Cache, Tensor]]:
-        scores, cache = decoder.step(tokens, position, state[0])
-        if vocabulary.first_sentinel is None:
-            return scores, (cache, state[1])
+    def for_all_rows(value: np.ndarray) -> Tensor:
+        return ops.convert_to_tensor(np.stack([value] * rows))
 
-        def wants_sentinel() -> Tensor:
-            return scores[:, 0, vocabulary.first_sentinel] >= ops.max(scores[:, 0], axis=-1)
-
-        return scores, (cache, ops.cond(position == 0, wants_sentinel, lambda: state[1]))
-
-    def reorder(state: tuple[Cache, Tensor], parents: Tensor) -> tuple[Cache, Tensor]:
-        return decoder.reorder(state[0], parents), state[1]
-
-    real = sources.lengths > 0
-    search = Search(step, reorder, decoding, model.config, vocabulary.banned)
-    ids, (_, untuned) = search((decoder.empty_cache(), ops.zeros_like(real)), real, sources.seeds)
-    untuned = ops.broadcast_to(ops.cast(untuned, "int32")[:, None, None], (*ids.shape[:2], 1))
-    return ops.concatenate([ids, untuned], axis=-1)
+    lengths = ops.repeat(sources.lengths, samples)
+    state = State(*map(for_all_rows, State.first(decoding.beams, length, config)))._replace(searching=lengths > 0)
+    rules = Rules(*map(for_all_rows, Rules.of(decoding)))._replace(seed=ops.reshape(sources.seeds[:, :samples], (-1,)))
+    pages = Pages(ops.arange(rows, dtype="int32"), ops.zeros((rows,), "int32"))
+    turn = Turn(state, rules, Layout(lengths, pages, pages), length)
+    state, _ = advance(model, Method.of(decoding), vocabulary, weights, turn, target_pool, source_pool, prepared)
+    return ops.reshape(state.outputs, (batch, -1, length))[:, : decoding.outputs]
 
 
 def padded_logits(model: T5, weights: Weights, pairs: PaddedPairs) -> Tensor:

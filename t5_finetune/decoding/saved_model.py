@@ -49,7 +49,7 @@ def write_saved_model(checkpoint: Checkpoint, batch_size: int, folder: Path) -> 
         weights = {name: variable.read_value() for name, variable in module.weights.items()}
         sources = Sources(ids, lengths_before_padding(ids, checkpoint.config.pad_id), seeds)
         vocabulary = Vocabulary(tokenizer.unwritten(checkpoint.config.vocab_size, tokenizer.uses_sentinels([])))
-        return generate_ids(T5(checkpoint.config), vocabulary, decoding, weights, sources)[:, :, :-1]
+        return generate_ids(T5(checkpoint.config), vocabulary, decoding, weights, sources)
 
     # XLA needs fixed shapes, so any input is padded to whole batches of one width.
     @tf.function(input_signature=[tf.TensorSpec((None, None), tf.int32, "source_ids")], autograph=False)

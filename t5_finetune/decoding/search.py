@@ -1,10 +1,12 @@
-"""Greedy, sampled and beam search as loops that compile whole. They see only a step function and its cache.
+"""Greedy, sampled and beam search over explicit state. They see only a step function and its cache.
 
-Sequences are [batch, beams, 1 + max_length] and begin with the start token; after the end token comes padding.
+Each row is at a position of its own and has settings of its own, so a row that has ended can take another text while
+the others go on. Sequences are [rows, beams, 1 + length]: the start token, the tokens so far, and padding.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -17,140 +19,236 @@ from t5_finetune.model.dropout import uniform
 from t5_finetune.settings.decoding import Decoding
 
 Cache = TypeVar("Cache")
+_FEW_TOKENS = 64  # sampling sorts the whole vocabulary only while some row's top_k is over this
 
 
-class _Growing(NamedTuple):
-    """The sequences that are still being extended."""
+class Method(NamedTuple):
+    """What a program is compiled for. All other settings are `Rules`."""
 
-    position: Tensor  # of the token that is fed next
-    sequences: Tensor
-    searching: Tensor  # [batch, outputs]; in beam search, [batch]
+    beams: int = 1
+    samples: bool = False
+    penalizes: bool = False
+    no_repeat_ngram: int = 0
+
+    @classmethod
+    def of(cls, decoding: Decoding) -> "Method":
+        return cls(decoding.beams, decoding.sample, decoding.repetition_penalty != 1, decoding.no_repeat_ngram)
 
 
-class _Beams(NamedTuple):
-    """What beam search keeps beside them."""
+class Rules(NamedTuple):
+    """Each is [rows]."""
 
-    live_scores: Tensor  # [batch, beams]: log-probabilities
+    max_length: Tensor
+    min_length: Tensor
+    length_penalty: Tensor
+    repetition_penalty: Tensor
+    temperature: Tensor  # 0 takes the likeliest token
+    top_k: Tensor
+    top_p: Tensor
+    seed: Tensor
+    sentinels: Tensor  # whether they may be generated
+
+    @classmethod
+    def of(cls, decoding: Decoding, seed: int = 0, sentinels: bool = False) -> "Rules":
+        """Of one row."""
+        most, floats = np.iinfo(np.int32).max, np.finfo(np.float32)
+
+        def positive(value: float) -> np.float32:
+            return np.float32(min(max(value, 1e-20), 1e20))
+
+        return cls(
+            np.int32(decoding.max_length),
+            np.int32(min(decoding.min_length, most)),
+            np.float32(min(max(decoding.length_penalty, float(floats.min)), float(floats.max))),
+            positive(decoding.repetition_penalty),
+            positive(decoding.temperature) if decoding.sample else np.float32(0),
+            np.int32(min(decoding.top_k or most, most)),
+            positive(decoding.top_p),
+            np.uint32(seed),
+            np.bool_(sentinels),
+        )
+
+
+class State(NamedTuple):
+    position: Tensor  # [rows]: of the token that is fed next
+    searching: Tensor  # [rows]: false for a row that is empty or has ended
+    untuned: Tensor  # [rows]: whether the model would rather have begun with a sentinel
+    sequences: Tensor  # those that are being extended
+    # The rest is beam search's.
+    ancestors: Tensor  # like `sequences`: the beam that fed each token
+    live_scores: Tensor  # [rows, beams]: log-probabilities
     finished: Tensor  # the best sequences that have ended
-    finished_scores: Tensor  # [batch, beams]: with the length penalty
+    finished_scores: Tensor  # [rows, beams]: with the length penalty
+
+    @classmethod
+    def first(cls, beams: int, length: int, config: ModelConfig) -> "State":
+        """Of one row."""
+        sequences = np.full((beams, 1 + length), config.pad_id, np.int32)
+        sequences[:, 0] = config.start_id
+        impossible = np.full(beams, MASKED, np.float32)
+        # All beams begin alike, so only the first may be extended.
+        live_scores = np.where(np.arange(beams) == 0, np.float32(0), impossible)
+        return cls(
+            np.int32(0), np.True_, np.False_, sequences, np.zeros_like(sequences), live_scores, sequences, impossible
+        )
+
+    @property
+    def outputs(self) -> Tensor:
+        """[..., beams, length], the best first."""
+        return (self.finished if self.sequences.shape[-2] > 1 else self.sequences)[..., 1:]
+
+
+class Vocabulary(NamedTuple):
+    banned: np.ndarray  # [vocabulary] of bool: the tokens that are never generated
+    sentinels: np.ndarray | None = None  # likewise: those that a row's rules must allow
+    first_sentinel: int | None = None  # an untuned model wants to begin with it
 
 
 def _pick(values: Tensor, beams: Tensor) -> Tensor:
     return ops.take_along_axis(values, beams[:, :, None] if len(values.shape) == 3 else beams, axis=1)
 
 
+def _places(sequences: Tensor) -> Tensor:
+    return ops.arange(sequences.shape[-1], dtype="int32")
+
+
+def _token_at(sequences: Tensor, position: Tensor) -> Tensor:
+    return ops.sum(ops.where(_places(sequences) == position[:, None, None], sequences, 0), axis=-1)
+
+
 def _with_token(sequences: Tensor, position: Tensor, tokens: Tensor) -> Tensor:
-    return ops.where(ops.arange(sequences.shape[-1], dtype="int32") == position, tokens[:, :, None], sequences)
+    return ops.where(_places(sequences) == position[:, None, None], tokens[:, :, None], sequences)
 
 
 @dataclass(frozen=True)
 class Search(Generic[Cache]):
-    step: Callable[[Tensor, Tensor, Cache], tuple[Tensor, Cache]]  # (tokens, position, cache) to (logits, cache)
-    reorder: Callable[[Cache, Tensor], Cache]  # (cache, parent beams) to cache
-    decoding: Decoding
+    # From [rows, beams] tokens, the state and the cache to [rows, beams, vocabulary] logits and the next cache.
+    step: Callable[[Tensor, State, Cache], tuple[Tensor, Cache]]
+    method: Method
+    rules: Rules
     config: ModelConfig  # for the special ids
-    banned: np.ndarray  # [vocabulary] of bool
+    vocabulary: Vocabulary
 
-    def __call__(self, cache: Cache, real: Tensor, seeds: Tensor) -> tuple[Tensor, Cache]:
-        """The [batch, outputs, max_length] ids, and the last cache.
+    def advance(self, state: State, cache: Cache, steps: Tensor) -> tuple[State, Cache]:
+        """Take this many steps, or fewer if all rows end."""
 
-        `real` [batch] marks the rows that are not padding; `seeds` [batch, beams or outputs] are for sampling.
-        """
-        decoding, first = self.decoding, ops.zeros((), "int32")
-        padding = ops.full((*seeds.shape, 1 + decoding.max_length), self.config.pad_id, "int32")
-        sequences = _with_token(padding, first, ops.full(seeds.shape, self.config.start_id, "int32"))
+        def goes_on(taken: Tensor, state: State, cache: Cache) -> Tensor:
+            return ops.logical_and(taken < steps, ops.any(state.searching))
 
-        def goes_on(growing: _Growing, *others: object) -> Tensor:
-            return ops.logical_and(growing.position < decoding.max_length, ops.any(growing.searching))
+        def take_step(taken: Tensor, state: State, cache: Cache) -> tuple[Tensor, State, Cache]:
+            return taken + 1, *self._step(state, cache)
 
-        if decoding.beams > 1:
-            impossible = ops.full(seeds.shape, MASKED, "float32")
-            # All beams begin alike, so only the first may be extended.
-            beams = _Beams(ops.where(ops.arange(decoding.beams) == 0, 0.0, impossible), sequences, impossible)
-            _, beams, cache = ops.while_loop(goes_on, self._beam_step, (_Growing(first, sequences, real), beams, cache))
-            sequences = beams.finished
-        else:
-            growing = _Growing(first, sequences, ops.broadcast_to(real[:, None], seeds.shape))
-            growing, _, cache = ops.while_loop(goes_on, self._token_step, (growing, seeds, cache))
-            sequences = growing.sequences
-        return sequences[:, : decoding.outputs, 1:], cache
+        _, state, cache = ops.while_loop(goes_on, take_step, (ops.zeros((), "int32"), state, cache))
+        return state, cache
 
-    def _logits(self, growing: _Growing, cache: Cache) -> tuple[Tensor, Cache]:
-        return self.step(ops.take(growing.sequences, growing.position, axis=2), growing.position, cache)
+    def _step(self, state: State, cache: Cache) -> tuple[State, Cache]:
+        beams, first_sentinel = self.method.beams, self.vocabulary.first_sentinel
+        if beams > 1:
+            own_numbers = ops.arange(beams, dtype="int32")[None]
+            state = state._replace(ancestors=_with_token(state.ancestors, state.position, own_numbers))
+        logits, cache = self.step(_token_at(state.sequences, state.position), state, cache)
+        if first_sentinel is not None:
+            wants_it = logits[:, 0, first_sentinel] >= ops.max(logits, axis=-1)[:, 0]
+            state = state._replace(untuned=ops.where(state.position == 0, wants_it, state.untuned))
+        extended = self._extend_beams(state, logits) if beams > 1 else self._extend(state, logits)
+        return extended._replace(position=state.position + ops.cast(state.searching, "int32")), cache
 
-    def _constrain(self, scores: Tensor, growing: _Growing) -> Tensor:
-        banned = ops.convert_to_tensor(self.banned)
-        if self.decoding.min_length:
-            is_end = ops.arange(len(self.banned)) == self.config.end_id
-            banned = ops.logical_or(banned, ops.logical_and(is_end, growing.position < self.decoding.min_length))
-        if 0 < self.decoding.no_repeat_ngram <= self.decoding.max_length:
-            banned = ops.logical_or(banned, self._repeats(growing.sequences, growing.position))
-        return ops.where(banned, MASKED, scores)
+    def _constrain(self, scores: Tensor, state: State) -> Tensor:
+        rules, vocabulary, position = self.rules, self.vocabulary, state.position[:, None, None]
+        if self.method.penalizes:
+            penalty = rules.repetition_penalty[:, None, None]
+            seen = self._among(state.sequences, _places(state.sequences) <= position)
+            scores = ops.where(seen, ops.where(scores < 0, scores * penalty, scores / penalty), scores)
+        is_end = ops.arange(len(vocabulary.banned), dtype="int32") == self.config.end_id
+        banned = ops.logical_or(vocabulary.banned, ops.logical_and(is_end, position < rules.min_length[:, None, None]))
+        if vocabulary.sentinels is not None:
+            barred = ops.logical_and(vocabulary.sentinels, ops.logical_not(rules.sentinels)[:, None, None])
+            banned = ops.logical_or(banned, barred)
+        if 0 < self.method.no_repeat_ngram < state.sequences.shape[-1]:
+            banned = ops.logical_or(banned, self._repeats(state.sequences, state.position))
+        return ops.where(banned, MASKED, ops.maximum(scores, MASKED / 4))
 
     def _among(self, tokens: Tensor, counted: Tensor) -> Tensor:
-        """[batch, beams, vocabulary]: whether each token is among the [batch, beams, n] `tokens` that are `counted`."""
-        batch, beams, _ = tokens.shape
-        size = len(self.banned)
-        cells = tokens + ops.reshape(ops.arange(batch * beams, dtype="int32") * size, (batch, beams, 1))
+        """[rows, beams, vocabulary]: whether each token is among the [rows, beams, n] `tokens` that are `counted`."""
+        rows, beams, _ = tokens.shape
+        size = len(self.vocabulary.banned)
+        cells = tokens + ops.reshape(ops.arange(rows * beams, dtype="int32") * size, (rows, beams, 1))
         counts = ops.reshape(ops.cast(ops.broadcast_to(counted, tokens.shape), "int32"), (-1,))
-        hits = ops.scatter(ops.reshape(cells, (-1, 1)), counts, (batch * beams * size,))
-        return ops.reshape(hits, (batch, beams, size)) > 0
+        hits = ops.scatter(ops.reshape(cells, (-1, 1)), counts, (rows * beams * size,))
+        return ops.reshape(hits, (rows, beams, size)) > 0
 
     def _repeats(self, sequences: Tensor, position: Tensor) -> Tensor:
-        """[batch, beams, vocabulary]: the tokens that would complete an n-gram which the sequence already has."""
-        size = self.decoding.no_repeat_ngram
+        """[rows, beams, vocabulary]: the tokens that would complete an n-gram which the sequence already has."""
+        size = self.method.no_repeat_ngram
         count = sequences.shape[-1] - size + 1
-        same = ops.arange(count, dtype="int32") + size - 1 <= position
+        same = ops.arange(count, dtype="int32") + size - 1 <= position[:, None, None]
         for offset in range(size - 1):
-            recent = ops.take(sequences, ops.maximum(position - (size - 2) + offset, 0), axis=2)
+            recent = _token_at(sequences, position - (size - 2) + offset)
             same = ops.logical_and(same, sequences[:, :, offset : offset + count] == recent[:, :, None])
         return self._among(sequences[:, :, size - 1 :], same)
 
-    def _sample(self, scores: Tensor, seeds: Tensor, position: Tensor) -> Tensor:
-        decoding, size = self.decoding, len(self.banned)
-        top, tokens = ops.top_k(scores, min(decoding.top_k or size, size))
-        chances = ops.softmax(top / decoding.temperature)
+    def _draw(self, scores: Tensor, position: Tensor, count: int) -> Tensor:
+        """From the `count` likeliest of [rows, vocabulary] scores."""
+        rules = self.rules
+        top, tokens = ops.top_k(scores, count)
+        draws = (rules.temperature > 0)[:, None]
+        among_top_k = ops.arange(count, dtype="int32") < ops.where(draws, rules.top_k[:, None], 1)
+        tempered = (top - top[:, :1]) / ops.where(draws, rules.temperature[:, None], 1.0)
+        chances = ops.softmax(ops.where(ops.logical_and(among_top_k, top > MASKED), tempered, MASKED))
         before = ops.cumsum(chances, axis=-1) - chances
-        allowed = ops.logical_and(before < decoding.top_p, chances > 0)
-        draw = uniform(seeds, position) * ops.sum(ops.where(allowed, chances, 0.0), axis=-1)
-        rank = ops.sum(ops.cast(ops.logical_and(allowed, before <= draw[:, :, None]), "int32"), axis=-1) - 1
-        return ops.take_along_axis(tokens, rank[:, :, None], axis=-1)[:, :, 0]
+        allowed = ops.logical_and(before < rules.top_p[:, None], chances > 0)
+        draw = uniform(rules.seed, position) * ops.sum(ops.where(allowed, chances, 0.0), axis=-1)
+        rank = ops.sum(ops.cast(ops.logical_and(allowed, before <= draw[:, None]), "int32"), axis=-1) - 1
+        return ops.take_along_axis(tokens, ops.maximum(rank, 0)[:, None], axis=-1)
 
-    def _token_step(self, growing: _Growing, seeds: Tensor, cache: Cache) -> tuple[_Growing, Tensor, Cache]:
-        logits, cache = self._logits(growing, cache)
-        scores = self._constrain(logits, growing)
-        if self.decoding.sample:
-            tokens = self._sample(scores, seeds, growing.position)
-        else:  # XLA's top-k is several times as fast as its argmax on the CPU
-            tokens = ops.top_k(scores, 1)[1][:, :, 0]
-        tokens = ops.where(growing.searching, ops.cast(tokens, "int32"), self.config.pad_id)
-        position = growing.position + 1
-        searching = ops.logical_and(growing.searching, tokens != self.config.end_id)
-        return _Growing(position, _with_token(growing.sequences, position, tokens), searching), seeds, cache
+    def _choose(self, scores: Tensor, state: State) -> Tensor:
+        """[rows, 1] tokens. XLA's top-k is several times as fast as its argmax on the CPU."""
+        size = scores.shape[-1]
+        if not self.method.samples:
+            return ops.top_k(scores, 1)[1]
+        draws = ops.logical_and(state.searching, self.rules.temperature > 0)
+        needs_many = ops.logical_and(draws, self.rules.top_k > _FEW_TOKENS)
+        return ops.switch(
+            ops.cast(ops.any(draws), "int32") + ops.cast(ops.any(needs_many), "int32"),
+            [
+                lambda: ops.top_k(scores, 1)[1],
+                partial(self._draw, scores, state.position, min(_FEW_TOKENS, size)),
+                partial(self._draw, scores, state.position, size),
+            ],
+        )
 
-    def _beam_step(self, growing: _Growing, beams: _Beams, cache: Cache) -> tuple[_Growing, _Beams, Cache]:
+    def _extend(self, state: State, logits: Tensor) -> State:
+        tokens = ops.cast(self._choose(self._constrain(logits, state)[:, 0], state), "int32")
+        tokens, length = ops.where(state.searching[:, None], tokens, self.config.pad_id), state.position + 1
+        goes_on = ops.logical_and(tokens[:, 0] != self.config.end_id, length < self.rules.max_length)
+        return state._replace(
+            sequences=_with_token(state.sequences, length, tokens), searching=ops.logical_and(state.searching, goes_on)
+        )
+
+    def _extend_beams(self, state: State, logits: Tensor) -> State:
         """Live and finished beams are kept apart. The rules for ending a beam and a search are Transformers'."""
-        width, length = self.decoding.beams, growing.position + 1
-        logits, cache = self._logits(growing, cache)
-        normalizer = ops.logsumexp(logits, axis=-1, keepdims=True)
+        width, length = self.method.beams, state.position + 1
+        log_probabilities = logits - ops.logsumexp(logits, axis=-1, keepdims=True)
         # Twice the width, so that enough stay alive even if every beam's best token ends it.
-        each = min(2 * width, len(self.banned))
-        top, tokens = ops.top_k(self._constrain(logits, growing), each)
-        extended = (top - normalizer) + beams.live_scores[:, :, None]
-        scores, places = ops.top_k(ops.reshape(extended, (-1, width * each)), 2 * width)
+        each = min(2 * width, len(self.vocabulary.banned))
+        top, tokens = ops.top_k(self._constrain(log_probabilities, state), each)
+        scores, places = ops.top_k(ops.reshape(top + state.live_scores[:, :, None], (-1, width * each)), 2 * width)
         parents, tokens = places // each, ops.cast(_pick(ops.reshape(tokens, (-1, width * each)), places), "int32")
-        sequences = _with_token(_pick(growing.sequences, parents), length, tokens)
-        ends = ops.logical_or(tokens == self.config.end_id, length == self.decoding.max_length)
+        sequences = _with_token(_pick(state.sequences, parents), length, tokens)
+        is_last = length >= self.rules.max_length
+        ends = ops.logical_or(tokens == self.config.end_id, is_last[:, None])
 
-        penalty = ops.power(ops.cast(length, "float32"), self.decoding.length_penalty)
-        counts = ops.logical_and(ends, ops.logical_and(ops.arange(2 * width) < width, growing.searching[:, None]))
-        ended = ops.where(ops.logical_and(counts, scores > MASKED / 2), scores / penalty, MASKED)
-        finished_scores, kept = ops.top_k(ops.concatenate([beams.finished_scores, ended], axis=1), width)
-        finished = _pick(ops.concatenate([beams.finished, sequences], axis=1), kept)
+        penalty = ops.power(ops.cast(length, "float32"), self.rules.length_penalty)
+        counts = ops.logical_and(ends, ops.logical_and(ops.arange(2 * width) < width, state.searching[:, None]))
+        ended = ops.where(ops.logical_and(counts, scores > MASKED / 2), scores / penalty[:, None], MASKED)
+        finished_scores, kept = ops.top_k(ops.concatenate([state.finished_scores, ended], axis=1), width)
         live_scores, alive = ops.top_k(ops.where(ends, MASKED, scores), width)
-        searching = ops.logical_and(growing.searching, live_scores[:, 0] / penalty > finished_scores[:, -1])
-        return (
-            _Growing(length, _pick(sequences, alive), searching),
-            _Beams(live_scores, finished, finished_scores),
-            self.reorder(cache, _pick(parents, alive)),
+        can_improve = ops.logical_and(live_scores[:, 0] / penalty > finished_scores[:, -1], ops.logical_not(is_last))
+        return state._replace(
+            searching=ops.logical_and(state.searching, can_improve),
+            sequences=_pick(sequences, alive),
+            ancestors=_pick(state.ancestors, _pick(parents, alive)),
+            live_scores=live_scores,
+            finished=_pick(ops.concatenate([state.finished, sequences], axis=1), kept),
+            finished_scores=finished_scores,
         )

@@ -1,70 +1,103 @@
-"""Chooses the shape of each batch of texts: one that fits in memory, wastes little, and is seldom a new one."""
+"""The shapes that generation's programs are compiled for, and when a change of shape is worth what it costs."""
 
-from collections import Counter
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable
+from typing import Generic, NamedTuple, TypeVar
 
-from t5_finetune.feed.planner import round_up
+from t5_finetune.model.config import ModelConfig
+
+Shape = TypeVar("Shape", bound=Hashable)
+SOURCE_PAGE = 64  # tokens
 
 
 class BatchShape(NamedTuple):
-    """On one replica."""
+    """Of the running batch on one replica."""
 
+    rows: int
+    source_pages: int
+    target_pages: int
+    length: int  # the longest output that a row can record
+
+
+class EncoderShape(NamedTuple):
     rows: int
     length: int
 
 
+def power_of_two(least: float) -> int:
+    return 1 << max(0, -int(-least // 1) - 1).bit_length()
+
+
+def source_pages(tokens: int) -> int:
+    return -(-tokens // SOURCE_PAGE)
+
+
+def target_page(beams: int) -> int:
+    """The positions in a page of outputs. Products with fewer than 32 slots are slow."""
+    return 32 if beams == 1 else 16
+
+
+def target_pages(positions: int, beams: int) -> int:
+    return -(-positions // target_page(beams))
+
+
+def encoder_length(tokens: int) -> int:
+    """64, 128, 192, 256, 384, 512, 768 and so on."""
+    length = max(64, power_of_two(tokens))
+    return length * 3 // 4 if 128 < tokens <= length * 3 // 4 else length
+
+
 class Costs(NamedTuple):
-    """Each is counted in the source tokens that would take as long."""
+    """Rough times, each counted in the multiply-adds of a large product that would take as long."""
 
-    compiling: int
-    one_call: int
+    compiling: float
+    launching: float  # any step, or any call of the encoder
+    reading_weights: int  # in rows, or tokens
+    moving: int  # in steps: taking the running rows to a batch of another shape
+    encoder_tokens: int  # not a cost: enough to keep the device busy
+
+    def step(self, config: ModelConfig, beams: int, shape: BatchShape) -> float:
+        inner = config.heads * config.head_dim
+        weights = config.hidden_dim * (config.decoder_layers * (6 * inner + 3 * config.ffn_dim) + config.vocab_size)
+        slots = shape.source_pages * SOURCE_PAGE + shape.target_pages * target_page(beams) * beams
+        attention = 60 * config.decoder_layers * inner * slots
+        return self.launching + weights * (self.reading_weights + shape.rows * beams) + attention
+
+    def encoding(self, config: ModelConfig, shape: EncoderShape) -> float:
+        inner, tokens = config.heads * config.head_dim, shape.rows * shape.length
+        weights = config.hidden_dim * (4 * inner + 3 * config.ffn_dim)
+        layer = weights * (self.reading_weights + tokens) + 6 * inner * shape.length * tokens
+        return self.launching + config.encoder_layers * layer
 
 
-CPU_COSTS, GPU_COSTS = Costs(30_000, 2_000), Costs(3_000_000, 30_000)
+CPU_COSTS, GPU_COSTS = Costs(1e12, 1e8, 35, 4, 512), Costs(1e15, 1e11, 200, 100, 16384)
 
 
-def _halved(rows: int) -> int:
-    """The greatest power of two below `rows`."""
-    return 1 << ((rows - 1).bit_length() - 1)
+class ShapeChooser(Generic[Shape]):
+    """Takes a new shape once the lack of it has wasted, or is about to waste, as much as compiling it costs."""
 
+    def __init__(self, compiling: float) -> None:
+        self.compiled: list[Shape] = []
+        self.frozen = False  # nothing more may be compiled
+        self._compiling = compiling
+        self._waste: defaultdict[Shape, float] = defaultdict(float)
 
-def padded_length(length: int) -> int:
-    return max(32, round_up(length, 2 if length < 128 else 3))
+    def choose(
+        self, ideal: Shape, usable: Iterable[Shape], cost: Callable[[Shape], float], now: float, ahead: float
+    ) -> Shape:
+        """`ideal`, or the best of the compiled shapes that are `usable`.
 
+        `cost` is for a unit of work, of which `now` are about to be done, and `ahead` are waiting.
+        """
+        best = min(usable, key=cost, default=None)
+        if best is None:
+            return ideal
+        if self.frozen or ideal in self.compiled:
+            return best
+        saving = max(0.0, cost(best) - cost(ideal))
+        self._waste[ideal] += saving * now
+        return ideal if self._waste[ideal] + saving * ahead > self._compiling else best
 
-class ShapeChooser:
-    """For one way of decoding. It remembers the shapes that have been compiled."""
-
-    def __init__(self, replicas: int, costs: Costs) -> None:
-        self._replicas, self._costs = replicas, costs
-        self._compiled: set[BatchShape] = set()
-        self._waste: Counter[BatchShape] = Counter()  # what each shape's absence has cost so far
-
-    def _ideal(self, lengths: Sequence[int], most_rows: int, fits: Callable[[BatchShape], bool]) -> BatchShape:
-        length = padded_length(lengths[0])
-        rows = min(most_rows, 1 << (-(-len(lengths) // self._replicas) - 1).bit_length())
-        while rows > 1:
-            taken = lengths[: rows * self._replicas]
-            # A few long texts get a batch of their own, if padding the others would take longer than compiling it.
-            padding = (len(taken) * lengths[0] - sum(taken)) / self._replicas
-            if fits(BatchShape(rows, length)) and padding <= self._costs.compiling:
-                break
-            rows = _halved(rows)
-        return BatchShape(rows, length)
-
-    def choose(self, lengths: Sequence[int], most_rows: int, fits: Callable[[BatchShape], bool]) -> BatchShape:
-        """For the first of the texts that are left, whose `lengths` fall. It has one row if nothing else fits."""
-        ideal = self._ideal(lengths, most_rows, fits)
-
-        def cost(shape: BatchShape) -> int:
-            """Of as many texts as the ideal shape holds."""
-            return -(-ideal.rows // shape.rows) * (shape.rows * shape.length + self._costs.one_call)
-
-        usable = [shape for shape in self._compiled if shape.length >= lengths[0] and fits(shape)]
-        best = min(usable, key=cost, default=ideal)
-        self._waste[ideal] += (cost(best) - cost(ideal)) * min(best.rows, ideal.rows) // ideal.rows
-        if self._waste[ideal] > self._costs.compiling:
-            best = ideal
-        self._compiled.add(best)
-        return best
+    def add(self, shape: Shape) -> None:
+        if shape not in self.compiled:
+            self.compiled.append(shape)

@@ -18,6 +18,7 @@ from t5_finetune.settings.training import Memory
 Variables = Mapping[str, Any]  # Keras variables by name
 Tensors = dict[str, Tensor]
 Input = TypeVar("Input")  # a named tuple of arrays
+Tree = Any  # arrays or tensors in named tuples and lists, where None may stand for one
 
 
 class OutOfMemory(UserError):
@@ -40,7 +41,9 @@ class Objective(Protocol):
 class UpdateRule(Protocol):
     """The optimizer, as `training.optimizers` has it."""
 
-    parameters: Mapping[str, Parameter]  # the trainable ones
+    @property
+    def parameters(self) -> Mapping[str, Parameter]:
+        """The trainable ones."""
 
     @property
     def state(self) -> Variables: ...
@@ -100,6 +103,24 @@ class Stepper(ABC):
         return time.perf_counter() - start
 
 
+class Held:
+    """A tree that stays on each replica between programs. `value` is in the engine's own form."""
+
+    def __init__(self, value: Any = None) -> None:
+        self.value = value
+
+
+class Program(Protocol):
+    """A function(weights, inputs, state, *constants) that gives (outputs, next state), compiled for each shape.
+
+    It takes inputs for each replica, runs them side by side, and gives each one's outputs as NumPy arrays. The next
+    state takes the place of `state`, in the same memory if it can. If the work does not fit it raises OutOfMemory:
+    then `state` is lost, and nothing else is harmed.
+    """
+
+    def __call__(self, inputs: Sequence[Tree], state: Held, *constants: Held) -> list[Tree]: ...
+
+
 class Engine(ABC):
     name: str
     devices: list[str]  # this machine's
@@ -129,13 +150,22 @@ class Engine(ABC):
         """The gradients of function(arguments) for its arguments, given that of its result."""
 
     @abstractmethod
+    def hold(self, trees: Sequence[Tree]) -> Held:
+        """Put each replica's arrays on its device."""
+
+    @abstractmethod
+    def fetch(self, held: Held) -> list[Tree]:
+        """The inverse of `hold`."""
+
+    @abstractmethod
+    def program(self, function: Callable[..., tuple[Tree, Tree]], weights: Variables) -> Program: ...
+
     def replicate(
         self, function: Callable[[Weights, Input], Tensor], weights: Variables
     ) -> Callable[[Sequence[Input]], list[np.ndarray]]:
-        """Compile function(weights, batch). The result takes a batch for each replica and runs them side by side.
-
-        If they do not fit it raises OutOfMemory, and harms nothing.
-        """
+        """A `Program` of function(weights, batch), which has no state."""
+        program = self.program(lambda values, batch, state: (function(values, batch), None), weights)
+        return lambda batches: program(batches, Held())
 
     @abstractmethod
     def stepper(self, objective: Objective, rule: UpdateRule, weights: Variables, memory: Memory) -> Stepper: ...

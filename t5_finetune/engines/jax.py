@@ -7,10 +7,9 @@ from functools import cache
 from typing import Any
 
 import jax
-import numpy as np
 from jax.sharding import PartitionSpec as P
 
-from t5_finetune.engines.base import Engine, Footprint, Input, Objective, Stepper, UpdateRule, Variables
+from t5_finetune.engines.base import Engine, Footprint, Held, Objective, Program, Stepper, Tree, UpdateRule, Variables
 from t5_finetune.engines.jax_replicas import (
     AXIS,
     Replicas,
@@ -90,30 +89,40 @@ class JaxEngine(Engine):
     def pullback(self, function: Callable, arguments: list[Tensor], upstream: Tensor) -> Sequence[Tensor]:
         return jax.vjp(function, arguments)[1](upstream)[0]
 
-    def replicate(
-        self, function: Callable[[Weights, Input], Tensor], weights: Variables
-    ) -> Callable[[Sequence[Input]], list[np.ndarray]]:
+    def hold(self, trees: Sequence[Tree]) -> Held:
+        with reporting_memory():
+            return Held(jax.block_until_ready(self.replicas.stacked(trees)))
+
+    def fetch(self, held: Held) -> list[Tree]:
+        return self.replicas.unstacked(held.value)
+
+    def program(self, function: Callable[..., tuple[Tree, Tree]], weights: Variables) -> Program:
         replicas = self.replicas
-        compiled: dict[tuple, Any] = {}
+        compiled: dict[tuple, tuple[Any, int]] = {}
 
-        def on_a_replica(values: Weights, batch: Input) -> Tensor:
-            return function(values, without_replica_axis(batch))[None]
+        def on_a_replica(values: Weights, state: Tree, others: Tree) -> Tree:
+            state, (inputs, *constants) = without_replica_axis((state, others))
+            return jax.tree.map(lambda leaf: leaf[None], function(values, inputs, state, *constants))
 
-        program = jax.jit(
-            jax.shard_map(on_a_replica, mesh=replicas.mesh, in_specs=(P(), P(AXIS)), out_specs=P(AXIS), check_vma=False)
-        )
+        specs = (P(), P(AXIS), P(AXIS))
+        on_all = jax.shard_map(on_a_replica, mesh=replicas.mesh, in_specs=specs, out_specs=P(AXIS), check_vma=False)
+        program = jax.jit(on_all, donate_argnums=1)
 
         def on_the_mesh(value: Tensor) -> Any:  # weights that training has sharded stay so
             return value.sharding if getattr(value.sharding, "mesh", None) == replicas.mesh else replicas.whole
 
-        def run(batches: Sequence[Input]) -> list[np.ndarray]:
+        def run(inputs: Sequence[Tree], state: Held, *constants: Held) -> list[Tree]:
             with reporting_memory():
-                values, stacked = replicas.placed(weights, on_the_mesh), replicas.stacked(batches)
-                key = shapes_of(stacked), tuple(value.sharding for value in values.values())
+                values = replicas.placed(weights, on_the_mesh)
+                arguments = state.value, (replicas.stacked(inputs), *(held.value for held in constants))
+                key = shapes_of(arguments), tuple(value.sharding for value in values.values())
                 if key not in compiled:
-                    compiled[key] = lowered(program, values, stacked).compile()
-                replicas.require(working_bytes(compiled[key]))
-                return list(np.asarray(compiled[key](values, stacked)))
+                    executable = lowered(program, values, *arguments).compile()
+                    compiled[key] = executable, working_bytes(executable)
+                executable, needed = compiled[key]
+                replicas.require(needed)
+                outputs, state.value = jax.block_until_ready(executable(values, *arguments))
+                return replicas.unstacked(outputs)
 
         return run
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from operator import itemgetter
 from typing import Any
 
 import jax
@@ -64,6 +65,11 @@ class Replicas:
 
     def stacked(self, batches: Sequence[Any]) -> Any:
         return jax.device_put(jax.tree.map(lambda *leaves: np.stack(leaves), *batches), self.split)
+
+    def unstacked(self, tree: Any) -> list[Any]:
+        """Each replica's part, on the host."""
+        arrays = jax.device_get(tree)
+        return [jax.tree.map(itemgetter(replica), arrays) for replica in range(len(self.devices))]
 
     def free_bytes(self) -> list[int] | None:
         """None where the allocator has no limit, as on the CPU."""

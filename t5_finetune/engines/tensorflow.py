@@ -5,17 +5,16 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 
-import numpy as np
-
-from t5_finetune.engines.base import Engine, Footprint, Input, Objective, Stepper, UpdateRule, Variables
+from t5_finetune.engines.base import Engine, Footprint, Held, Objective, Program, Stepper, Tree, UpdateRule, Variables
 from t5_finetune.engines.tensorflow_layers import TracedLayer, pullback
-from t5_finetune.engines.tensorflow_replicas import Replicas, on_the_host, reporting_memory
+from t5_finetune.engines.tensorflow_programs import ReplicatedProgram, fetch, hold
+from t5_finetune.engines.tensorflow_replicas import Replicas, reporting_memory
 from t5_finetune.engines.tensorflow_step import MirroredStepper, OffloadedStepper, ShardedStepper
 from t5_finetune.errors import UserError
 from t5_finetune.machine.cluster import Cluster, described
-from t5_finetune.machine.hardware import choose_gpus, cpu_features, wants_gpus
-from t5_finetune.machine.tensorflow import configure, graph, read, tf
-from t5_finetune.model.batch import Tensor, Weights
+from t5_finetune.machine.hardware import choose_gpus, cpu_features, reuse_freed_memory, wants_gpus
+from t5_finetune.machine.tensorflow import configure, graph, tf
+from t5_finetune.model.batch import Tensor
 from t5_finetune.settings.training import Devices, Memory
 
 
@@ -91,18 +90,14 @@ class TensorFlowEngine(Engine):
     def trace_layer_once(self, layer: Callable[[list[Tensor]], Tensor]) -> Callable[[list[Tensor]], Tensor]:
         return TracedLayer(layer)
 
-    def replicate(
-        self, function: Callable[[Weights, Input], Tensor], weights: Variables
-    ) -> Callable[[Sequence[Input]], list[np.ndarray]]:
-        replicas, copies = self.replicas, self.replicas.copies(weights)
-        program = graph(lambda variables, batch: function(read(variables), batch), jit_compile=True)
-        on_each = graph(lambda batches: replicas.call_on_each(program, list(zip(copies, batches, strict=True))))
+    def hold(self, trees: Sequence[Tree]) -> Held:
+        return hold(self.replicas, trees)
 
-        def run(batches: Sequence[Input]) -> list[np.ndarray]:
-            with reporting_memory():
-                return [result.numpy() for result in on_each(on_the_host(list(batches)))]
+    def fetch(self, held: Held) -> list[Tree]:
+        return fetch(held)
 
-        return run
+    def program(self, function: Callable[..., tuple[Tree, Tree]], weights: Variables) -> Program:
+        return ReplicatedProgram(self.replicas, function, weights)
 
     def stepper(self, objective: Objective, rule: UpdateRule, weights: Variables, memory: Memory) -> Stepper:
         if memory.offload:
@@ -128,6 +123,8 @@ _join = cache(_Cluster)
 
 def start(devices: Devices, training: bool) -> Engine:
     tf.get_logger().setLevel(logging.ERROR)
+    if not training:
+        reuse_freed_memory()
     physical = tf.config.list_physical_devices("GPU") if wants_gpus(devices) else []
     numbers = choose_gpus(devices, len(physical), "TensorFlow", "cuda")
     cpus = devices.cpu_replicas or 1

@@ -20,6 +20,7 @@ JOBS = {
     "pretrain": Job(jobs.Pretrain, "pretrain:pretrain"),
     "generate": Job(jobs.Generate, "generate:generate"),
     "evaluate": Job(jobs.Evaluate, "evaluate:evaluate"),
+    "serve": Job(jobs.Serve, "serve:serve"),
     "inspect": Job(jobs.Inspect, "inspect:inspect"),
     "compare": Job(jobs.Compare, "compare:compare"),
     "pseudo-summaries": Job(jobs.PseudoSummaries, "pseudo_summaries:write_pseudo_summaries"),

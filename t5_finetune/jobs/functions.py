@@ -46,6 +46,11 @@ def evaluate(**keywords: Any) -> "Evaluation":
     return _call("evaluate", keywords)
 
 
+def serve(**keywords: Any) -> None:
+    """Serve `model` over HTTP, until SIGTERM or Ctrl-C."""
+    _call("serve", keywords)
+
+
 def inspect(file: Any, **keywords: Any) -> "Inspection":
     """What a run would read from a file, or from data in memory."""
     return _call("inspect", keywords | {"file": file})

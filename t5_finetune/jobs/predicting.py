@@ -9,7 +9,7 @@ from t5_finetune.engines import start_engine
 from t5_finetune.feed.examples import batched
 from t5_finetune.settings.data import Input, Prompt, Reading
 from t5_finetune.settings.decoding import Decoding
-from t5_finetune.settings.jobs import Evaluate, Export, Generate
+from t5_finetune.settings.jobs import Evaluate, Export, Generate, Serve
 from t5_finetune.settings.training import Predicting
 from t5_finetune.signals import stop_afterwards
 from t5_finetune.text.reading.pairs import PairFile, Record, readable_again
@@ -18,10 +18,10 @@ from t5_finetune.weights.checkpoint import Checkpoint
 from t5_finetune.weights.load import load_checkpoint, saved_settings
 
 Rows = list[dict[str, Any]]
-_WINDOW_BATCHES = 16  # are sorted by length together, and written together
+_WINDOW_BATCHES = 16  # are generated together, and written together
 
 
-def with_flags(settings: Generate | Evaluate | Export, keep_adapter: bool = False) -> Checkpoint:
+def with_flags(settings: Generate | Evaluate | Export | Serve, keep_adapter: bool = False) -> Checkpoint:
     """The model, with the user's flags over its saved input and decoding settings."""
     checkpoint = load_checkpoint(str(settings.model), settings, keep_adapter=keep_adapter)
     input_settings = Input.parse(checkpoint.input.model_dump() | Prompt.given_in(settings))
@@ -55,28 +55,52 @@ class Cut:
     outputs: int = 0
 
 
+class Generating:
+    """A model on its devices, which answers one window of records after another. `first` records are done already."""
+
+    def __init__(self, checkpoint: Checkpoint, settings: Generate | Evaluate, first: int, cut: Cut) -> None:
+        self._checkpoint, self._settings, self._cut, self.done = checkpoint, settings, cut, first
+        self._tokenizer = checkpoint.need_tokenizer()
+        self._predictor = place(checkpoint, start_engine(settings), Predicting.of(settings)).predictor
+        self._batch_size = settings.batch_size or self._predictor.batch_size(checkpoint.decoding)
+        self.window_size = _WINDOW_BATCHES * self._batch_size
+
+    def rows(self, window: Sequence[Record]) -> Rows:
+        checkpoint, texts = self._checkpoint, [record.source for record in window]
+        found = self._predictor.generate(
+            texts,
+            self._tokenizer,
+            checkpoint.input,
+            checkpoint.decoding,
+            self._batch_size,
+            self._settings.seed,
+            self.done,
+        )
+        self.done += len(window)
+        self._cut.sources += found.cut_sources
+        self._cut.outputs += found.cut_outputs
+        return [_row(record, outputs) for record, outputs in zip(window, found.outputs, strict=True)]
+
+    def say_what_was_cut(self) -> None:
+        cut, total = self._cut, self.done
+        if cut.sources:
+            limit = self._checkpoint.input.max_source_length
+            say(f"{cut.sources:,} of {total:,} texts were cut at {limit} tokens (--max-source-length).")
+        if cut.outputs:
+            say(
+                f"{cut.outputs:,} of {total:,} outputs reached the length limit and were cut there. Raise --max-length."
+            )
+
+
 def predictions(
     checkpoint: Checkpoint, settings: Generate | Evaluate, records: Iterable[Record], first: int, total: int, cut: Cut
 ) -> Iterator[Rows]:
     """Rows in input order, a window at a time. Ctrl-C takes effect once the window in hand has been taken."""
-    tokenizer, decoding = checkpoint.need_tokenizer(), checkpoint.decoding
-    model = place(checkpoint, start_engine(settings), Predicting.of(settings))
-    size = settings.batch_size or model.predictor.batch_size(decoding)
+    generating = Generating(checkpoint, settings, first, cut)
     with Bar("Generating") as bar:
-        for window in batched(records, _WINDOW_BATCHES * size):
+        for window in batched(records, generating.window_size):
             with stop_afterwards():
-                texts = [record.source for record in window]
-                found = model.predictor.generate(
-                    texts, tokenizer, checkpoint.input, decoding, size, settings.seed, first
-                )
-                yield [_row(record, outputs) for record, outputs in zip(window, found.outputs, strict=True)]
-            first += len(window)
-            cut.sources += found.cut_sources
-            cut.outputs += found.cut_outputs
+                yield generating.rows(window)
             if total > len(window):
-                bar.show(first / total, f"{first:,} of {total:,}")
-    if cut.sources:
-        limit = checkpoint.input.max_source_length
-        say(f"{cut.sources:,} of {total:,} texts were cut at {limit} tokens (--max-source-length).")
-    if cut.outputs:
-        say(f"{cut.outputs:,} of {total:,} outputs reached the length limit and were cut there. Raise --max-length.")
+                bar.show(generating.done / total, f"{generating.done:,} of {total:,}")
+    generating.say_what_was_cut()

@@ -51,4 +51,5 @@ class Projection(NamedTuple):
 
 def logits(hidden: Tensor, output_matrix: Tensor) -> Tensor:
     """Float32 [tokens, vocabulary]. The matrix is [vocabulary, hidden], as the embedding that it may be tied to."""
-    return ops.cast(ops.einsum("th,vh->tv", hidden, output_matrix), "float32")
+    # With no ellipsis Keras would transpose the matrix, and XLA's CPU compiler would then copy it to float32.
+    return ops.cast(ops.einsum("...h,vh->...v", hidden, output_matrix), "float32")

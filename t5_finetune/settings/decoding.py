@@ -7,7 +7,7 @@ from typing import Any
 from t5_finetune.errors import UserError
 from t5_finetune.settings.base import Settings, flag, option
 
-_LENGTH_STEP = 64  # each limit is compiled apart, so there should be few
+_LENGTH_STEP = 64
 
 
 class Decoding(Settings):
@@ -20,6 +20,7 @@ class Decoding(Settings):
     min_length: int = option(0, "tokens to generate before the end token is allowed", ge=0)
     length_penalty: float = option(1.0, "a beam's log-probability is divided by its length to this power")
     no_repeat_ngram: int = option(0, "never repeat a run of this many tokens; 0 for no limit", ge=0)
+    repetition_penalty: float = option(1.0, "over 1 makes a token less likely once the output has it", gt=0)
     sample: bool = option(False, "draw tokens at random instead of searching")
     temperature: float = option(1.0, "divides the logits when sampling", gt=0)
     top_k: int = option(50, "sample among this many likeliest tokens; 0 for all", ge=0)

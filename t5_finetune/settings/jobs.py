@@ -100,6 +100,24 @@ class Evaluate(_Inference):
     as_json: bool = option(False, _JSON, validation_alias="json")
 
 
+class Serve(Predicting, Prompt, Decoding):
+    """Serve a model over HTTP, with OpenAI's completions API. Decoding flags default to those saved with the model."""
+
+    model: str = option(_REQUIRED, _MODEL)
+    host: str = option("127.0.0.1", "the address to listen on; any but loopback needs a key", min_length=1)
+    port: int = option(8000, "0 takes a free one", ge=0, le=65535)
+    api_key_file: str | None = option(
+        None, "a file with the key that clients must give (default: $T5_FINETUNE_API_KEY)"
+    )
+    name: str | None = option(None, "the model's name in answers (default: the folder's)")
+    batch_size: int | None = option(
+        None, "the most texts that run at once, over all devices (default: by device)", ge=1
+    )
+    max_queue: int = option(256, "the most texts that may wait or run; more are refused", ge=1)
+    max_request_bytes: int = option(1_000_000, "a larger request is refused", ge=1)
+    task: str | None = option(None, "whose template to use, if the model learned several and a request names none")
+
+
 class Inspect(Lengths, Reading):
     """Show what a run would read from a file."""
 

@@ -15,13 +15,13 @@ _ALWAYS = {
     "min_length": "min_new_tokens",
     "beams": "num_beams",
     "no_repeat_ngram": "no_repeat_ngram_size",
+    "repetition_penalty": "repetition_penalty",
     "outputs": "num_return_sequences",
 }
 _WITH_BEAMS = {"length_penalty": "length_penalty"}
 _WITH_SAMPLING = {"sample": "do_sample", "temperature": "temperature", "top_k": "top_k", "top_p": "top_p"}
 # Settings that we lack, and the values at which they do nothing.
 _UNSUPPORTED = {
-    "repetition_penalty": 1.0,
     "early_stopping": False,
     "num_beam_groups": 1,
     "encoder_no_repeat_ngram_size": 0,

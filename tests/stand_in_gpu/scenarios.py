@@ -127,7 +127,7 @@ def failures_leave_the_allocator_whole():
 
     predictor.loss_bytes = lambda config, dtype, shape: shape.rows
     model.predictor.loss(data * 2, 32)
-    assert model.predictor._too_much <= 32
+    assert model.predictor.runtime.too_much <= 32
 
     # A pass that was never planned loses the model. That is said, and the process still ends in order.
     for expected in ("higher --accumulate", "new process"):
