@@ -91,7 +91,7 @@ def main() -> None:
     )
     parser.add_argument("--beams", type=int, nargs="+", default=[1, 4])
     parser.add_argument("--beam-texts", type=int, help="fewer texts for beam search")
-    parser.add_argument("--peer-batch-size", type=int, default=16)
+    parser.add_argument("--peer-batch-size", type=int, default=8)
     parser.add_argument("--peer-workers", type=int, default=os.cpu_count(), help="CTranslate2's batches side by side")
     parser.add_argument("--first-answer", action="store_true", help="time a new process on one text instead")
     flags = parser.parse_args()

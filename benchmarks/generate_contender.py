@@ -71,6 +71,7 @@ def ctranslate2(job: Job, precision: str) -> Generate:
 
     tokenizer = Tokenizer.from_file(f"{job.converted}/tokenizer.json")
     tokenizer.enable_truncation(job.max_source_length)
+    ids = tokenizer.get_vocab()
     threads = {"inter_threads": job.peer_workers, "intra_threads": max(1, (os.cpu_count() or 1) // job.peer_workers)}
     translator = Translator(job.converted, "auto", compute_type=precision or "float32", **threads)
 
@@ -80,7 +81,7 @@ def ctranslate2(job: Job, precision: str) -> Generate:
         results = translator.translate_batch(
             sources, beam_size=beams, max_batch_size=job.peer_batch_size, max_decoding_length=job.max_length
         )
-        return tokenizer.decode_batch([list(map(tokenizer.token_to_id, result.hypotheses[0])) for result in results])
+        return tokenizer.decode_batch([[ids[token] for token in result.hypotheses[0]] for result in results])
 
     return generate
 

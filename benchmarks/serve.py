@@ -46,7 +46,7 @@ def serving(flags: argparse.Namespace) -> Iterator[str]:
 
 def call(address: str, path: str, body: dict[str, Any] | None = None) -> str:
     with closing(http.client.HTTPConnection(address)) as connection:
-        connection.request("POST" if body else "GET", path, body and json.dumps(body))
+        connection.request("POST" if body else "GET", path, json.dumps(body) if body else None)
         response = connection.getresponse()
         text = response.read().decode()
     if response.status != 200:

@@ -21,8 +21,9 @@ def recorded_length(max_length: int) -> int:
 class Sizing:
     def __init__(self, runtime: Runtime, beams: int, chooser: ShapeChooser[BatchShape]) -> None:
         self._runtime, self._beams, self.chooser = runtime, beams, chooser
-        # With one sequence, XLA's CPU compiler would copy bfloat16 weights to float32 in every step.
-        self._least_rows = 2 if beams == 1 else 1
+        # With fewer sequences XLA's CPU compiler takes other kernels, which round differently, and are no faster.
+        is_bfloat16_on_cpu = runtime.model.dtype == "bfloat16" and not runtime.engine.on_gpu
+        self._least_rows = power_of_two(8 / beams) if is_bfloat16_on_cpu else 1
         self._waste = 0.0  # since the batch was last in the best shape
 
     def reckon(self, shape: BatchShape, longest_source: int) -> int:
