@@ -105,6 +105,11 @@ def test_scale(data):
     assert benchmark("scale", data, "--pairs", 50, "--documents", 50, KERAS_BACKEND="jax").count("| p") == 2
 
 
+def test_json_targets():
+    table = benchmark("json_targets", "--model", "tiny", "--pairs", 10, "--epochs", 1, KERAS_BACKEND="jax")
+    assert "| 2 |" in table
+
+
 def test_feed(data):
     assert "| 768 |" in benchmark("feed", data, "--updates", 2)
 
