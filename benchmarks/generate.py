@@ -60,12 +60,12 @@ def compare_first_answers(jobs: Sequence[Job], text: str, rounds: int) -> None:
     print_table(["", "First answer, s"], rows)
 
 
-def compare_rates(jobs: Sequence[Job], work: Sequence[tuple[str, list[str], int]], rounds: int) -> None:
+def compare_rates(jobs: Sequence[Job], work: Sequence[tuple[str, list[str], int]], rounds: int, warm_up: bool) -> None:
     with ExitStack() as stack:
         contenders = [stack.enter_context(Contender(job)) for job in jobs]
         for contender, job in zip(contenders, jobs, strict=True):
             compiles = job.contender.startswith(("tensorflow", "jax"))
-            for _, texts, beams in work:
+            for _, texts, beams in work if warm_up else ():
                 contender.run(texts if compiles else texts[:2], beams)
         for name, texts, beams in work:
             results = [[contender.run(texts, beams) for contender in contenders] for _ in range(rounds)]
@@ -94,6 +94,7 @@ def main() -> None:
     parser.add_argument("--peer-batch-size", type=int, default=8)
     parser.add_argument("--peer-workers", type=int, default=os.cpu_count(), help="CTranslate2's batches side by side")
     parser.add_argument("--first-answer", action="store_true", help="time a new process on one text instead")
+    parser.add_argument("--cold", action="store_true", help="no untimed first pass, so that compiling counts")
     flags = parser.parse_args()
     work = [
         (Path(path).name, texts_of(path, flags)[: flags.beam_texts if beams > 1 else None], beams)
@@ -106,7 +107,7 @@ def main() -> None:
             compare_first_answers([job_of(name, flags, scratch) for name in names], work[0][1][0], flags.rounds)
         else:
             jobs = [job_of(name, flags, scratch, flags.peer_batch_size, flags.peer_workers) for name in names]
-            compare_rates(jobs, work, flags.rounds)
+            compare_rates(jobs, work, flags.rounds, not flags.cold)
 
 
 if __name__ == "__main__":

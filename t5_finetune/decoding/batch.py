@@ -1,6 +1,6 @@
 """The rows that are being decoded. Their keys and values are on the devices, and all else is on the host."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import ml_dtypes
@@ -78,24 +78,26 @@ def _taken(pool: Pool, pages: list[int]) -> Pool:
 
 
 class RunningBatch:
-    def __init__(self, runtime: Runtime, beams: int, shape: BatchShape, saved: Iterable[SavedRow] = ()) -> None:
+    def __init__(self, runtime: Runtime, beams: int, shape: BatchShape, saved: Sequence[SavedRow] = ()) -> None:
         """It takes as many of the `saved` rows as it has room for."""
         self.shape, self._runtime, self._beams = shape, runtime, beams
         self.running: dict[Request, _Place] = {}  # the oldest first
         self._dtype = ml_dtypes.bfloat16 if runtime.model.dtype == "bfloat16" else np.float32
         self._first_state = State.first(beams, shape.length, runtime.model.config)
         self._parts = [_Part(shape, beams, self._first_state) for _ in range(runtime.replicas)]
-        sources = [self._empty_pool(shape.source_pages, SOURCE_PAGE) for _ in self._parts]
-        targets = [self._empty_pool(shape.target_pages, target_page(beams) * beams) for _ in self._parts]
+        sources = [self._empty_pool(shape.source_pages, SOURCE_PAGE, bool(saved)) for _ in self._parts]
+        targets = [self._empty_pool(shape.target_pages, target_page(beams) * beams, bool(saved)) for _ in self._parts]
         for row in saved:
             if self.admit(row.request, len(row.target.keys[0]), leave_room=False):
                 self._restore(row, sources, targets)
         self._sources, self._targets = runtime.engine.hold(sources), runtime.engine.hold(targets)
 
-    def _empty_pool(self, pages: int, slots: int) -> Pool:
+    def _empty_pool(self, pages: int, slots: int, writable: bool) -> Pool:
+        """Unless the host will write to them, all layers are one array, which is then copied to a device once."""
         config = self._runtime.model.config
-        shape, layers = (pages, config.heads, slots, config.head_dim), range(config.decoder_layers)
-        return Pool([np.zeros(shape, self._dtype) for _ in layers], [np.zeros(shape, self._dtype) for _ in layers])
+        zeros, layers = np.zeros((pages, config.heads, slots, config.head_dim), self._dtype), config.decoder_layers
+        arrays = [zeros.copy() if writable else zeros for _ in range(2 * layers)]
+        return Pool(arrays[:layers], arrays[layers:])
 
     def _restore(self, saved: SavedRow, sources: list[Pool], targets: list[Pool]) -> None:
         replica, row = self.running[saved.request]

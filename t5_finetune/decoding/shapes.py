@@ -1,6 +1,5 @@
 """The shapes that generation's programs are compiled for, and when a change of shape is worth what it costs."""
 
-from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from typing import Generic, NamedTuple, TypeVar
 
@@ -8,6 +7,7 @@ from t5_finetune.model.config import ModelConfig
 
 Shape = TypeVar("Shape", bound=Hashable)
 SOURCE_PAGE = 64  # tokens
+_LEAST_GAIN = 0.15
 
 
 class BatchShape(NamedTuple):
@@ -41,10 +41,14 @@ def target_pages(positions: int, beams: int) -> int:
     return -(-positions // target_page(beams))
 
 
+def rounded_up(least: float) -> int:
+    """1, 2, 4, 8, 16, 32, 64, 96, 128, 192, 256, 384 and so on."""
+    size = power_of_two(least)
+    return size * 3 // 4 if 64 < least <= size * 3 // 4 else size
+
+
 def encoder_length(tokens: int) -> int:
-    """64, 128, 192, 256, 384, 512, 768 and so on."""
-    length = max(64, power_of_two(tokens))
-    return length * 3 // 4 if 128 < tokens <= length * 3 // 4 else length
+    return 128 if 64 < tokens <= 128 else rounded_up(max(64, tokens))
 
 
 class Costs(NamedTuple):
@@ -70,17 +74,17 @@ class Costs(NamedTuple):
         return self.launching + config.encoder_layers * layer
 
 
-CPU_COSTS, GPU_COSTS = Costs(1e12, 1e8, 35, 4, 512), Costs(1e15, 1e11, 200, 100, 16384)
+CPU_COSTS, GPU_COSTS = Costs(3e11, 1e8, 35, 4, 512), Costs(1e15, 1e11, 200, 100, 16384)
 
 
 class ShapeChooser(Generic[Shape]):
-    """Takes a new shape once the lack of it has wasted, or is about to waste, as much as compiling it costs."""
+    """Takes a new shape once poor ones have wasted, or are about to waste, as much as compiling it costs."""
 
     def __init__(self, compiling: float) -> None:
         self.compiled: list[Shape] = []
         self.frozen = False  # nothing more may be compiled
         self._compiling = compiling
-        self._waste: defaultdict[Shape, float] = defaultdict(float)
+        self._waste = 0.0  # since a shape was last compiled
 
     def choose(
         self, ideal: Shape, usable: Iterable[Shape], cost: Callable[[Shape], float], now: float, ahead: float
@@ -95,9 +99,12 @@ class ShapeChooser(Generic[Shape]):
         if self.frozen or ideal in self.compiled:
             return best
         saving = max(0.0, cost(best) - cost(ideal))
-        self._waste[ideal] += saving * now
-        return ideal if self._waste[ideal] + saving * ahead > self._compiling else best
+        self._waste += saving * now
+        # A shape that is hardly better would only use up what has been saved for a good one.
+        is_worth_it = saving > _LEAST_GAIN * cost(best) and self._waste + saving * ahead > self._compiling
+        return ideal if is_worth_it else best
 
     def add(self, shape: Shape) -> None:
         if shape not in self.compiled:
             self.compiled.append(shape)
+            self._waste = 0.0

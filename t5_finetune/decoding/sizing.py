@@ -7,7 +7,7 @@ import numpy as np
 from t5_finetune.decoding.memory import generation_bytes
 from t5_finetune.decoding.request import Request
 from t5_finetune.decoding.runtime import Runtime
-from t5_finetune.decoding.shapes import BatchShape, ShapeChooser, power_of_two, source_pages, target_pages
+from t5_finetune.decoding.shapes import BatchShape, ShapeChooser, power_of_two, rounded_up, source_pages, target_pages
 
 _USUAL_OUTPUT = 64  # tokens that a row gets room for, until it shows that it needs more
 _USUAL_STEPS = 16  # that a waiting text is expected to take, at the least
@@ -36,7 +36,7 @@ class Sizing:
         pools = []
         for pages in ([source_pages(n) for n in sources], [target_pages(n, self._beams) for n in targets]):
             # A pool that is a little too small only keeps a few texts waiting, and one too large slows every step.
-            pools.append(power_of_two(max(*pages, 0.8 * rows * sum(pages) / len(pages))))
+            pools.append(rounded_up(max(*pages, self._least_rows, 0.9 * rows * sum(pages) / len(pages))))
         return BatchShape(max(rows, self._least_rows), pools[0], pools[1], recorded_length(max_length))
 
     def ideal(self, requests: Sequence[Request], steps: int) -> BatchShape:
@@ -88,9 +88,11 @@ class Sizing:
         usable = [shape for shape in self.chooser.compiled if held(shape) and fits(shape)]
         most = max(map(held, usable if self.chooser.frozen else [*usable, ideal]), default=0)
         usable = [shape for shape in usable if held(shape) >= min(running, most)]
-        if current in usable and held(ideal) < min(running, most):
-            ideal = current
-        now, ahead = held(ideal) * steps, backlog * _USUAL_STEPS
+        if usable and held(ideal) < min(running, most):
+            ideal = usable[0]
+        # An output that is already long is likely to go on for as long again.
+        still_to_run = sum(min(request.position, request.max_length - request.position) for request in requests)
+        now, ahead = held(ideal) * steps, backlog * _USUAL_STEPS + still_to_run // 2
         best = self.chooser.choose(ideal, usable, cost, now, ahead)
         if current is None or current not in usable or best == current:
             self._waste = 0.0

@@ -12,7 +12,7 @@ from t5_finetune.engines.tensorflow_replicas import Replicas, reporting_memory
 from t5_finetune.engines.tensorflow_step import MirroredStepper, OffloadedStepper, ShardedStepper
 from t5_finetune.errors import UserError
 from t5_finetune.machine.cluster import Cluster, described
-from t5_finetune.machine.hardware import choose_gpus, cpu_features, reuse_freed_memory, wants_gpus
+from t5_finetune.machine.hardware import choose_gpus, cpu_has_bfloat16, reuse_freed_memory, wants_gpus
 from t5_finetune.machine.tensorflow import configure, graph, tf
 from t5_finetune.model.batch import Tensor
 from t5_finetune.settings.training import Devices, Memory
@@ -147,7 +147,7 @@ def start(devices: Devices, training: bool) -> Engine:
         has_bfloat16 = all(gpu.get("compute_capability", (0, 0)) >= (8, 0) for gpu in details)
         names = [f"/GPU:{visible.index(gpu)}" for gpu in chosen]
     else:
-        has_bfloat16 = bool(cpu_features() & {"avx512_bf16", "amx_bf16"})
+        has_bfloat16 = cpu_has_bfloat16()
         names = [f"/CPU:{number}" for number in range(cpus)]
     if cluster:
         replicas = Replicas(list(cluster.strategy.extended.worker_devices), "/CPU:0", cluster.strategy)

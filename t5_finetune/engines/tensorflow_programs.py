@@ -39,9 +39,11 @@ class _OnReplicas:
 def hold(replicas: Replicas, trees: Sequence[Tree]) -> Held:
     placed = []
     for device, tree in zip(replicas.devices, trees, strict=True):
+        arrays = {id(array): array for array in _leaves(tree)}  # one may stand in several places
         with reporting_memory(), tf.device(device):
-            place = tf.identity if replicas.on_gpu else tf.Variable
-            placed.append(_with_leaves(tree, [place(on_the_host(leaf)) for leaf in _leaves(tree)]))
+            tensors = {key: tf.identity(on_the_host(array)) for key, array in arrays.items()}
+            leaves = [tensors[id(array)] for array in _leaves(tree)]
+            placed.append(_with_leaves(tree, leaves if replicas.on_gpu else list(map(tf.Variable, leaves))))
     return Held(_OnReplicas(placed))
 
 
