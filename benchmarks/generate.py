@@ -7,11 +7,19 @@ import tempfile
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
-from itertools import islice
+from itertools import cycle, islice
 from pathlib import Path
+from typing import NamedTuple
 
 from benchmarks.generate_contender import Contender, Job
 from benchmarks.harness import installed, print_table
+
+
+class Work(NamedTuple):
+    name: str
+    texts: list[str]
+    beams: int
+    peer_batch_size: int
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -33,9 +41,9 @@ def texts_of(path: str, flags: argparse.Namespace) -> list[str]:
     return [flags.prefix + record.source for record in islice(file, flags.texts)]
 
 
-def job_of(contender: str, flags: argparse.Namespace, scratch: str, batch_size: int = 1, workers: int = 1) -> Job:
+def job_of(contender: str, flags: argparse.Namespace, scratch: str, workers: int = 1) -> Job:
     converted = str(Path(flags.converted or scratch, contender.replace(":", "-")))
-    return Job(contender, flags.model, converted, flags.max_source_length, flags.max_length, batch_size, workers)
+    return Job(contender, flags.model, converted, flags.max_source_length, flags.max_length, workers)
 
 
 def spread(values: Sequence[float], digits: int = 1) -> str:
@@ -60,15 +68,15 @@ def compare_first_answers(jobs: Sequence[Job], text: str, rounds: int) -> None:
     print_table(["", "First answer, s"], rows)
 
 
-def compare_rates(jobs: Sequence[Job], work: Sequence[tuple[str, list[str], int]], rounds: int, warm_up: bool) -> None:
+def compare_rates(jobs: Sequence[Job], work: Sequence[Work], rounds: int, warm_up: bool) -> None:
     with ExitStack() as stack:
         contenders = [stack.enter_context(Contender(job)) for job in jobs]
         for contender, job in zip(contenders, jobs, strict=True):
             compiles = job.contender.startswith(("tensorflow", "jax"))
-            for _, texts, beams in work if warm_up else ():
+            for _, texts, beams, _ in work if warm_up else ():
                 contender.run(texts if compiles else texts[:2], beams)
-        for name, texts, beams in work:
-            results = [[contender.run(texts, beams) for contender in contenders] for _ in range(rounds)]
+        for name, texts, beams, batch_size in work:
+            results = [[contender.run(texts, beams, batch_size) for contender in contenders] for _ in range(rounds)]
             rows = []
             for index, job in enumerate(jobs):
                 rates = [len(texts) / turn[index][0] for turn in results]
@@ -91,22 +99,22 @@ def main() -> None:
     )
     parser.add_argument("--beams", type=int, nargs="+", default=[1, 4])
     parser.add_argument("--beam-texts", type=int, help="fewer texts for beam search")
-    parser.add_argument("--peer-batch-size", type=int, default=8)
+    parser.add_argument("--peer-batch-size", type=int, nargs="+", default=[16], help="one, or one for each file")
     parser.add_argument("--peer-workers", type=int, default=os.cpu_count(), help="CTranslate2's batches side by side")
     parser.add_argument("--first-answer", action="store_true", help="time a new process on one text instead")
     parser.add_argument("--cold", action="store_true", help="no untimed first pass, so that compiling counts")
     flags = parser.parse_args()
     work = [
-        (Path(path).name, texts_of(path, flags)[: flags.beam_texts if beams > 1 else None], beams)
+        Work(Path(path).name, texts_of(path, flags)[: flags.beam_texts if beams > 1 else None], beams, batch_size)
         for beams in flags.beams
-        for path in flags.data
+        for path, batch_size in zip(flags.data, cycle(flags.peer_batch_size))
     ]
     names = [name for name in flags.contenders if installed(name.partition(":")[0])]
     with tempfile.TemporaryDirectory() as scratch:
         if flags.first_answer:
-            compare_first_answers([job_of(name, flags, scratch) for name in names], work[0][1][0], flags.rounds)
+            compare_first_answers([job_of(name, flags, scratch) for name in names], work[0].texts[0], flags.rounds)
         else:
-            jobs = [job_of(name, flags, scratch, flags.peer_batch_size, flags.peer_workers) for name in names]
+            jobs = [job_of(name, flags, scratch, flags.peer_workers) for name in names]
             compare_rates(jobs, work, flags.rounds, not flags.cold)
 
 

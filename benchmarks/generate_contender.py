@@ -8,7 +8,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-Generate = Callable[[list[str], int], list[str]]
+Generate = Callable[[list[str], int, int], list[str]]  # of texts, beams and a peer's batch size
 
 
 class Job(NamedTuple):
@@ -17,7 +17,6 @@ class Job(NamedTuple):
     converted: str  # a folder for CTranslate2's form of the model
     max_source_length: int
     max_length: int
-    peer_batch_size: int
     peer_workers: int  # batches that CTranslate2 runs side by side; they divide the cores
 
 
@@ -26,7 +25,7 @@ def ours(job: Job, backend: str, precision: str) -> Generate:
 
     model = load_model(job.model, backend=backend, precision=precision or "auto")
     settings = {"max_source_length": job.max_source_length, "max_length": job.max_length}
-    return lambda texts, beams: model.generate(texts, beams=beams, **settings)
+    return lambda texts, beams, batch_size: model.generate(texts, beams=beams, **settings)
 
 
 def transformers(job: Job, precision: str) -> Generate:
@@ -36,11 +35,11 @@ def transformers(job: Job, precision: str) -> Generate:
     tokenizer, device = AutoTokenizer.from_pretrained(job.model), "cuda" if torch.cuda.is_available() else "cpu"
     model = AutoModelForSeq2SeqLM.from_pretrained(job.model, dtype=precision or "float32").to(device)
 
-    def generate(texts: list[str], beams: int) -> list[str]:
+    def generate(texts: list[str], beams: int, batch_size: int) -> list[str]:
         sources = tokenizer(texts, truncation=True, max_length=job.max_source_length).input_ids
         order, outputs = sorted(range(len(texts)), key=lambda index: -len(sources[index])), [""] * len(texts)
-        for start in range(0, len(texts), job.peer_batch_size):
-            group = order[start : start + job.peer_batch_size]
+        for start in range(0, len(texts), batch_size):
+            group = order[start : start + batch_size]
             batch = tokenizer.pad({"input_ids": [sources[index] for index in group]}, return_tensors="pt").to(device)
             ids = model.generate(**batch, num_beams=beams, max_new_tokens=job.max_length)
             for index, text in zip(group, tokenizer.batch_decode(ids, skip_special_tokens=True), strict=True):
@@ -75,11 +74,11 @@ def ctranslate2(job: Job, precision: str) -> Generate:
     threads = {"inter_threads": job.peer_workers, "intra_threads": max(1, (os.cpu_count() or 1) // job.peer_workers)}
     translator = Translator(job.converted, "auto", compute_type=precision or "float32", **threads)
 
-    def generate(texts: list[str], beams: int) -> list[str]:
+    def generate(texts: list[str], beams: int, batch_size: int) -> list[str]:
         sources = [encoding.tokens for encoding in tokenizer.encode_batch(texts)]
         # It sorts the texts by length itself.
         results = translator.translate_batch(
-            sources, beam_size=beams, max_batch_size=job.peer_batch_size, max_decoding_length=job.max_length
+            sources, beam_size=beams, max_batch_size=batch_size, max_decoding_length=job.max_length
         )
         return tokenizer.decode_batch([[ids[token] for token in result.hypotheses[0]] for result in results])
 
@@ -89,13 +88,13 @@ def ctranslate2(job: Job, precision: str) -> Generate:
 _loaded: dict[Job, Generate] = {}
 
 
-def _timed(job: Job, texts: list[str], beams: int) -> tuple[float, list[str]]:
+def _timed(job: Job, texts: list[str], beams: int, peer_batch_size: int) -> tuple[float, list[str]]:
     if job not in _loaded:
         name, _, precision = job.contender.partition(":")
         peer = {"transformers": transformers, "ctranslate2": ctranslate2}.get(name)
         _loaded[job] = peer(job, precision) if peer else ours(job, name, precision)
     start = time.perf_counter()
-    outputs = _loaded[job](texts, beams)
+    outputs = _loaded[job](texts, beams, peer_batch_size)
     return time.perf_counter() - start, outputs
 
 
@@ -118,6 +117,6 @@ class Contender:
     def __exit__(self, *failure: Any) -> None:
         self._process.shutdown()
 
-    def run(self, texts: list[str], beams: int = 1) -> tuple[float, list[str]]:
+    def run(self, texts: list[str], beams: int = 1, peer_batch_size: int = 1) -> tuple[float, list[str]]:
         """The seconds taken, and the outputs."""
-        return self._process.submit(_timed, self._job, texts, beams).result()
+        return self._process.submit(_timed, self._job, texts, beams, peer_batch_size).result()

@@ -15,7 +15,7 @@ from t5_finetune.machine.cluster import Cluster, described
 from t5_finetune.machine.hardware import choose_gpus, cpu_has_bfloat16, reuse_freed_memory, wants_gpus
 from t5_finetune.machine.tensorflow import configure, graph, tf
 from t5_finetune.model.batch import Tensor
-from t5_finetune.settings.training import Devices, Memory
+from t5_finetune.settings.training import Devices, Memory, Predicting
 
 
 class _Cluster(Cluster):
@@ -123,7 +123,7 @@ _join = cache(_Cluster)
 
 def start(devices: Devices, training: bool) -> Engine:
     tf.get_logger().setLevel(logging.ERROR)
-    if not training:
+    if isinstance(devices, Predicting):  # each call of a program takes its working memory anew
         reuse_freed_memory()
     physical = tf.config.list_physical_devices("GPU") if wants_gpus(devices) else []
     numbers = choose_gpus(devices, len(physical), "TensorFlow", "cuda")

@@ -120,7 +120,8 @@ class Worker:
             for watcher in {self._watchers.pop(request) for request in in_hand}:
                 watcher.on_failure()
             return
-        for watcher in {self._watchers[r] for r in advanced if r.ended or self._watchers[r].every_step}:
+        news = [request for request in advanced if request.ended or self._watchers[request].every_step]
+        for watcher in {self._watchers[request] for request in news if not request.cancelled}:
             watcher.on_progress()
         for request in advanced:
             if request.ended:
