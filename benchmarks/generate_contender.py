@@ -24,7 +24,7 @@ def ours(job: Job, backend: str, precision: str) -> Generate:
     from t5_finetune import load_model
 
     model = load_model(job.model, backend=backend, precision=precision or "auto")
-    settings = {"max_source_length": job.max_source_length, "max_length": job.max_length}
+    settings = {"max_source_length": job.max_source_length, "max_length": job.max_length, "restore": False}
     return lambda texts, beams, batch_size: model.generate(texts, beams=beams, **settings)
 
 

@@ -26,7 +26,7 @@ from benchmarks.harness import installed, print_table
 def serving(flags: argparse.Namespace) -> Iterator[str]:
     """Yields the address of a server of its own."""
     arguments = ["--model", flags.model, "--port", 0, "--backend", flags.backend, "--precision", flags.precision]
-    arguments += ["--max-source-length", flags.max_source_length, "--max-length", flags.max_length]
+    arguments += ["--max-source-length", flags.max_source_length, "--max-length", flags.max_length, "--no-restore"]
     environment = {name: value for name, value in os.environ.items() if name != "T5_FINETUNE_API_KEY"}
     command = [sys.executable, "-m", "t5_finetune", "serve", *map(str, arguments)]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as process:

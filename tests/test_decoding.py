@@ -65,7 +65,7 @@ def scheduled(model, sources, shapes, **settings):
     return [request.outputs[:1] for request in requests], events
 
 
-@pytest.mark.parametrize("bias", ["cross_position_bias", "bias_per_layer"])
+@pytest.mark.parametrize("bias", ["cross_position_bias", pytest.param("bias_per_layer", marks=pytest.mark.slow)])
 def test_cached_equals_uncached_while_rows_come_and_go(bias):
     checkpoint = small_checkpoint(decoder_layers=2, max_distance=40, **{bias: True})
     for name in checkpoint.tensors:
@@ -78,6 +78,7 @@ def test_cached_equals_uncached_while_rows_come_and_go(bias):
     assert_greedy(model, sources, outputs, 60)
 
 
+@pytest.mark.slow
 def test_rows_that_move_to_another_shape_or_start_again_keep_their_outputs():
     model, sources = placed(small_checkpoint(cross_position_bias=True)), uneven_sources(4)
     settings = {"beams": 2, "min_length": 40, "max_length": 48}
