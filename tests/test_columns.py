@@ -237,6 +237,7 @@ def test_repeated_target_columns_are_references_and_inspect_names_every_decision
 @pytest.mark.parametrize("orient", ["records", "columns", "split", "table"])
 def test_json_as_pandas_writes_it(tmp_path, orient):
     frame = pandas.DataFrame([BUDGET, ("No title", None), ROADS], columns=["text", "title"])
+    assert load_pairs(written(tmp_path, "c.json", '[{"source": "the version", "target": 1.10}]'))[0][1] == "1.10"
     frame.to_json(tmp_path / "a.json", orient=orient)
     assert load_pairs(tmp_path / "a.json") == [BUDGET, ROADS]
     assert load_pairs(written(tmp_path, "b.json", json.dumps(frame.to_dict("records")))) == [BUDGET, ROADS]

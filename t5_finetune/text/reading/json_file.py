@@ -1,14 +1,13 @@
 """JSON Lines and JSON documents, as rows."""
 
 import json
+import re
 from collections.abc import Iterator
 from itertools import chain, islice
-from typing import IO, Any
-
-import json_stream
+from typing import Any
 
 from t5_finetune.errors import UserError
-from t5_finetune.text.reading.memory import plain, rows_of_columns
+from t5_finetune.text.reading.memory import rows_of_columns
 from t5_finetune.text.reading.table import Cells, Malformed, Row, Table
 from t5_finetune.text.reading.text_file import MAX_RECORD, LocalFile, head, lines, open_text, suffix, too_long
 
@@ -19,6 +18,9 @@ class Number(str):
 
 # NaN is how pandas writes an empty cell.
 _JSON = json.JSONDecoder(parse_int=Number, parse_float=Number, parse_constant=lambda name: None, strict=False)
+_BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
+_BLOCK = 2**20
+_LONGEST_WORD = 16  # characters: a block may end within -Infinity, or within an escaped surrogate pair
 
 
 def _cells(value: Any) -> Cells | Malformed:
@@ -39,45 +41,39 @@ def _line_rows(file: LocalFile, encoding: str) -> Iterator[Row]:
         yield from ((number, json_line(line)) for number, line in enumerate(lines(text, file), 1) if line.strip())
 
 
-class _Metered:
-    """A text that ends early once an array's item has passed the limit, so that the parser never holds more."""
-
-    def __init__(self, text: IO[str]) -> None:
-        self._text = text
-        self.in_item: int | None = None  # characters read since an item began
-
-    @property
-    def over_the_limit(self) -> bool:
-        return (self.in_item or 0) > MAX_RECORD
-
-    def read(self, size: int = -1) -> str:
-        block = "" if self.over_the_limit else self._text.read(size)
-        if self.in_item is not None:
-            self.in_item += len(block)
-        return block.replace("\ufeff", " ")
-
-    def seekable(self) -> bool:
-        return False
-
-
 def _values(file: LocalFile, encoding: str) -> Iterator[Any]:
-    """The items of an array, or objects that follow each other, one at a time."""
-    count = 0
+    """The items of an array, or objects that follow each other, one at a time.
+
+    The streaming libraries respell numbers, or refuse the NaN that pandas writes, so `json` decodes each value.
+    """
     with open_text(file, encoding) as text:
-        metered = _Metered(text)
-        try:
-            for document in json_stream.load_many(metered):
-                is_array = isinstance(document, json_stream.base.StreamingJSONList)
-                metered.in_item = 0 if is_array else None
-                for item in document if is_array else [document]:
-                    yield plain(json_stream.to_standard_types(item))
-                    count += 1
-                    metered.in_item = 0 if is_array else None
-        except (ValueError, OSError, RecursionError, RuntimeError) as error:
-            place = f"{file}, item {count + 1}"
-            if metered.over_the_limit:
-                raise too_long(place) from None
-            raise UserError(f"{place}: not valid JSON ({error}).") from None
+        buffer, count = text.read(_BLOCK).lstrip("\ufeff \t\n"), 0
+        in_array = buffer.startswith("[")
+        start = 1 if in_array else 0
+        while True:
+            start, place = _BETWEEN_VALUES.match(buffer, start).end(), f"{file}, item {count + 1}"  # type: ignore[union-attr]
+            if in_array and buffer.startswith("]", start):
+                if (buffer[start + 1 :] + text.read(_BLOCK)).strip():
+                    raise UserError(f"{file}: something follows the end of the JSON array.")
+                return
+            try:
+                value, start = _JSON.raw_decode(buffer, start)
+            except (json.JSONDecodeError, RecursionError) as error:
+                rest = buffer[start:]
+                is_cut = isinstance(error, json.JSONDecodeError) and (
+                    error.msg.startswith("Unterminated") or error.pos > len(buffer) - _LONGEST_WORD
+                )
+                if is_cut and in_array and len(rest) > MAX_RECORD:
+                    raise too_long(place) from None
+                if is_cut and (more := text.read(max(_BLOCK, len(rest)))):
+                    buffer, start = rest + more, 0
+                    continue
+                if not rest and not in_array:
+                    return
+                problem = getattr(error, "msg", "nested too deeply") if rest else "the array is not closed"
+                raise UserError(f"{place}: not valid JSON ({problem}).") from None
+            count += 1
+            yield value
 
 
 def _rows_within(document: dict[str, Any]) -> list[Any] | None:
