@@ -6,7 +6,6 @@ import os
 import resource
 import shutil
 import signal
-import socket
 import subprocess
 import threading
 import time
@@ -15,7 +14,7 @@ from contextlib import suppress
 import numpy as np
 import psutil
 import pytest
-from support import DEMO, cli, command, read_lines, saved, small_checkpoint
+from support import DEMO, cli, command, free_ports, read_lines, saved, small_checkpoint
 
 from t5_finetune.cli.main import run
 from t5_finetune.weights import native
@@ -193,14 +192,6 @@ def test_a_dead_data_worker_ends_the_run_with_a_message(model, tmp_path):
 
     wait_until(process, kill_a_worker)
     assert "A data worker died" in ending(process, 2)
-
-
-def free_ports(count):
-    sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
-    ports = [listener.getsockname()[1] for listener in sockets]
-    for listener in sockets:
-        listener.close()
-    return ports
 
 
 def test_no_network_and_a_missing_model_get_one_message(job, tmp_path):

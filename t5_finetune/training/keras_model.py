@@ -101,10 +101,11 @@ class T5Model(keras.Model):
         needs = MemoryNeeds(engine, config, parameters, all_settings, dtype, engine.free_bytes())
         if training:
             needs.check_for_training(checkpoint.input.max_source_length)
-            engine.reserve_memory()
         else:
             needs.check_for_prediction()
         with engine.reporting_memory():
+            if training:
+                engine.reserve_memory()
             with engine.scope():
                 model = cls(checkpoint, needs)
             if training:
