@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import DEMO
 
-from t5_finetune.feed.encoded import EncodedPairs, Encoder
+from t5_finetune.feed.encoded import Encoder, encode_files
 from t5_finetune.feed.examples import lengths_of, without_start
 from t5_finetune.feed.layout import lay_out
 from t5_finetune.feed.planner import Planner
@@ -69,7 +69,7 @@ def test_a_long_tail_of_lengths_does_not_give_each_source_a_long_row():
 
 def test_held_out_sources_never_stand_in_training(tmp_path, pieces):
     (tmp_path / "a.tsv").write_text((DEMO / "train.tsv").read_text() * 3)
-    pairs = EncodedPairs(PairFile(tmp_path / "a.tsv", Reading()), Encoder(pieces, "", 64, 16))
-    train, held = hold_out(pairs, 0)
+    files = encode_files([PairFile(tmp_path / "a.tsv", Reading())], Encoder(pieces, "", 64, 16))
+    (train,), (held,) = hold_out(files, 0)
     assert len(held) == 2 and len(train) == 138 and not set(held % 48) & set(train % 48)
-    assert held.tolist() == hold_out(pairs, 0)[1].tolist() != hold_out(pairs, 1)[1].tolist()
+    assert held.tolist() == hold_out(files, 0)[1][0].tolist() != hold_out(files, 1)[1][0].tolist()

@@ -10,13 +10,11 @@ from itertools import count
 from threading import Lock
 from typing import Any
 from unittest.mock import patch
-from weakref import WeakKeyDictionary
 
 import xxhash
 
 from t5_finetune.machine.tensorflow import tf
 
-_traces: WeakKeyDictionary[Any, dict[str, Any]] = WeakKeyDictionary()
 _times_traced: Counter[str] = Counter()  # names must still differ within a process
 _tracing = Lock()
 
@@ -30,7 +28,7 @@ def _describe(leaf: Any) -> str:
 def traced(program: Any, arguments: tuple) -> Any:
     """The concrete function of a tf.function for these arguments."""
     key = f"{program.__name__} {tf.nest.map_structure(_describe, arguments)}"
-    known = _traces.setdefault(program, {})
+    known = vars(program).setdefault("named_traces", {})  # they must end with the program, and with its variables
     if key not in known:
         with _tracing:
             _times_traced[key] += 1
