@@ -94,7 +94,7 @@ def main() -> None:
     parser.add_argument(
         "--contenders",
         nargs="+",
-        default=["ctranslate2:int8", "tensorflow"],
+        default=["ctranslate2:int8", "tensorflow:bfloat16"],
         help="transformers, ctranslate2, tensorflow or jax, and after a colon a precision",
     )
     parser.add_argument("--beams", type=int, nargs="+", default=[1, 4])

@@ -5,7 +5,7 @@ Each batch is sized by a reckoning of its memory. One that proves too large harm
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -43,10 +43,9 @@ class Generated:
 
 
 class Predictor:
-    def __init__(self, engine: Engine, model: T5, weights: Variables, generating_dtype: str | None = None) -> None:
-        """Generation may be in another precision than the model's loss and logits."""
+    def __init__(self, engine: Engine, model: T5, weights: Variables) -> None:
         self._engine, self._model, self._replicas = engine, model, len(engine.devices)
-        self.runtime = Runtime(engine, replace(model, dtype=generating_dtype or model.dtype), weights)
+        self.runtime = Runtime(engine, model, weights)
         self._logits = engine.replicate(partial(padded_logits, model), weights)
         self._loss_totals = engine.replicate(Objective(model).totals, weights)
         self._said_untuned = False

@@ -183,8 +183,7 @@ class Session:
         best = load_checkpoint(self.folder.best, Loading(), keep_adapter=self._model is not None)
         if self._model is None:
             asked = self._asked
-            precision = "auto" if asked.precision == "float8" else asked.precision
-            settings = Predicting.parse({"precision": precision, "memory_limit": asked.memory_limit})
+            settings = Predicting.parse({"precision": asked.predicting_precision, "memory_limit": asked.memory_limit})
             return place(best, self.engine(), settings)
         self._model.take_weights(best)
         self._model.decoding = best.decoding

@@ -20,7 +20,7 @@ class Devices(Settings):
     cpu_replicas: int | None = option(None, "use this many logical CPU devices in place of GPUs", ge=1, le=64)
     backend: Literal["tensorflow", "jax"] | None = option(None, "the engine (default: tensorflow)")
     precision: Literal["auto", "bfloat16", "float32", "float8"] = option(
-        "auto", "auto is bfloat16 where the hardware has it, for training and for generating on a CPU; else float32"
+        "auto", "auto trains in bfloat16 where the hardware has it, and predicts in float32"
     )
     memory_limit: float | None = option(
         None, "use at most this many GB of each device (default: all that is free)", gt=0
@@ -32,7 +32,7 @@ class Devices(Settings):
 
     @property
     def predicting_precision(self) -> str:
-        """Of losses and logits: float32 unless asked for otherwise."""
+        """Of outputs, losses and logits: float32 unless asked for otherwise."""
         return "bfloat16" if self.precision == "bfloat16" else "float32"
 
     @field_validator("gpus", mode="before")

@@ -68,10 +68,7 @@ class T5Model(keras.Model):
         is_rounded = any(variable.dtype == "bfloat16" for variable in self.weights)
         dtype = "bfloat16" if is_rounded else self.settings.predicting_precision
         model = T5(self.config, dtype, trace_once=self.engine.trace_once, frozen=self.frozen)
-        is_faster = (
-            self.settings.precision in ("auto", "float8") and self.engine.has_bfloat16 and not self.engine.on_gpu
-        )
-        self.predictor = Predictor(self.engine, model, self.named_weights, "bfloat16" if is_faster else dtype)
+        self.predictor = Predictor(self.engine, model, self.named_weights)
         self._trainer: Trainer | None = None
 
     @classmethod
