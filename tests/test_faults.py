@@ -253,7 +253,11 @@ def test_a_signal_to_a_worker_saves_and_a_killed_chief_ends_the_others(job, tmp_
     wait_until(chief, logged(tmp_path, len(read_lines(tmp_path / "metrics.jsonl")) + 2))
     chief.kill()
     assert f"Resuming after step {step}." in chief.communicate()[1]
-    assert "lost another worker" in ending(other, 2)
+    message = other.communicate(timeout=180)[1]
+    if backend == "jax" and other.returncode == -signal.SIGABRT:  # JAX's own watch can notice before ours
+        assert "another task died" in message
+    else:
+        assert other.returncode == 2 and "lost another worker" in message, message
 
 
 def test_two_workers_share_the_making_of_pretraining_pairs(model, tmp_path):

@@ -36,4 +36,6 @@ def traced(program: Any, arguments: tuple) -> Any:
             start = (2**37 + xxhash.xxh3_64_intdigest(f"{key} {_times_traced[key]}".encode()) % 2**37) << 24
             with patch("tensorflow.python.framework.ops.uid", count(start).__next__):
                 known[key] = program.get_concrete_function(*arguments)
+        # TensorFlow never frees a graph with a custom gradient, which must not keep the variables it was traced with.
+        known[key].graph._resource_tensor_inputs.clear()
     return known[key]

@@ -47,9 +47,11 @@ class TensorFlowStepper(Stepper):
         _assign(sums, [tf.where(first, new, old + new) for old, new in pairs])
         return loss
 
-    def _accumulate_on(self, replicas: Sequence[int], batches: Sequence[Batch], first: Tensor) -> list[Tensor]:
+    def _accumulate_on(self, replicas: Sequence[int], batches: Sequence[Batch], first: Tensor) -> None:
+        """Returns nothing: TensorFlow would copy a result to the first GPU, and the host would wait for that."""
         arguments = [(*each, first) for each in zip(self._weights, self._sums.buckets, batches, strict=True)]
-        return [self._replicas.call_on(replica, self.gradient_program, arguments) for replica in replicas]
+        for replica in replicas:
+            self._replicas.call_on(replica, self.gradient_program, arguments)
 
     def check_memory(self, batches: Sequence[Batch]) -> None:
         """TensorFlow gives a program's memory only by compiling it twice, so each pass is launched where it may fail.

@@ -1,6 +1,7 @@
 """What test_gpu.py checks from inside a process on the stand-in. The argument names the function to run."""
 
 import ctypes
+import gc
 import sys
 import warnings
 
@@ -72,6 +73,7 @@ def updates_allocate_little_and_hold_what_was_reckoned():
         in_use, reckoned = model.engine.replicas.memory_in_use("current"), model._needs.held_bytes()
         np.testing.assert_allclose(in_use, reckoned, rtol=0.01, err_msg=str(values))
         del model, trainer
+        gc.collect()
 
 
 def replicas_work_side_by_side_with_our_own_kernels_alone():
