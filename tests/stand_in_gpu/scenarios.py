@@ -88,6 +88,11 @@ def replicas_work_side_by_side_with_our_own_kernels_alone():
     list(trainer.run([Update(data)], 0, 1))
     model.checkpoint()
     assert counter("prebuilt_modules") == 0
+    import tensorflow as tf
+
+    with tf.device("/GPU:0"):
+        tf.cast(tf.constant(np.zeros(3, np.float32)), tf.int64)
+    assert counter("prebuilt_modules") > 0, "the counter works"
 
     (batches,) = trainer.planner.batches(data, model.config)
     between_gpus, to_host = counter("peer_bytes"), counter("to_host_bytes")
@@ -95,11 +100,6 @@ def replicas_work_side_by_side_with_our_own_kernels_alone():
     trainer.stepper.accumulate(batches, True)
     # Each kernel now takes a quarter of an hour, so getting here shows that the host waited for none.
     assert (counter("peer_bytes"), counter("to_host_bytes")) == (between_gpus, to_host)
-    import tensorflow as tf
-
-    with tf.device("/GPU:0"):
-        tf.cast(tf.constant(np.zeros(3, np.float32)), tf.int64)
-    assert counter("prebuilt_modules") > 0, "the counter works"
     print("passed", flush=True)
     ctypes.CDLL(None)._exit(0)
 
