@@ -163,7 +163,7 @@ class Trainer:
             sizes = [(parameter.size, parameter.trainable) for parameter in self._needs.parameters.values()]
             trained, total = sum(size for size, trainable in sizes if trainable), sum(size for size, _ in sizes)
             say(f"{trained:,} of {total:,} parameters are trained ({trained / total:.2%}).")
-        loss, guessing = metrics.totals.loss / metrics.totals.tokens, math.log(model.config.vocab_size)
+        loss, guessing = metrics.totals.loss / max(1, metrics.totals.tokens), math.log(model.config.vocab_size)
         if loss > 2 * guessing:
             say(
                 f"The first loss is {loss:.1f}, far above the {guessing:.1f} of guessing. An untuned mT5 starts so; "
