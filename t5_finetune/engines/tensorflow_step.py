@@ -226,8 +226,8 @@ class OffloadedStepper(TensorFlowStepper):
                     self._overwrite([counters["iterations"]], [values["iterations"]])
 
     def _update(self, factor: Tensor) -> Tensor:
-        values, counters, buckets = self._to_host()
-        with tf.device(self._replicas.host):
+        with tf.device(self._replicas.host):  # or the results would come back on the first GPU
+            values, counters, buckets = self._to_host()
             _assign({name: self._state[name] for name in _COUNTERS}, counters)  # a callback may have set them
             new_values, metrics = self._update_program(values, self._state, buckets, factor)
             iterations = self._state["iterations"].read_value()
@@ -235,4 +235,6 @@ class OffloadedStepper(TensorFlowStepper):
         return metrics
 
     def transfer(self) -> None:
-        self._to_replicas(self._to_host()[0])
+        with tf.device(self._replicas.host):
+            values = self._to_host()[0]
+        self._to_replicas(values)

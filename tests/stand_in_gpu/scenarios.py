@@ -61,7 +61,7 @@ def updates_allocate_little_and_hold_what_was_reckoned():
         ({}, 1),
         ({"optimizer": "adafactor"}, 8),
         ({"optimizer": "adam-mini", "shard": True}, 8),
-        ({"offload": True}, 100),
+        ({"offload": True}, 200),  # new weights come from the host a tensor at a time
     ]:
         model, data = model_of(400_000, **values), examples(4)
         trainer = planned(model, data)
