@@ -146,6 +146,7 @@ def test_selftest_names_the_cards_and_fails_where_no_kernel_computes():
     [
         ("--gpus 2 --memory-gb 4", "updates_allocate_little_and_hold_what_was_reckoned"),
         ("--gpus 2 --memory-gb 12 --capability 90", "replicas_work_side_by_side_with_our_own_kernels_alone"),
+        ("--gpus 1 --memory-gb 4", "a_pass_that_just_fails_gives_its_memory_back"),
         ("--gpus 1 --memory-gb 4", "failures_leave_the_allocator_whole"),
         ("--gpus 2 --memory-gb 16 --taken-gb 3", "jax_would_take_what_is_free_on_the_fullest_card"),
     ],

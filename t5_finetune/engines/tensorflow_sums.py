@@ -99,13 +99,16 @@ class Sums:
 
         XLA overwrites a variable's buffer if nothing else refers to it, and frees that buffer if the launch fails,
         while the variable still points at it. So the sums give up their memory and point at the buffers of weights, or
-        of a spare block, that are also held here. XLA then allocates new ones. The spare block is the pass's margin.
+        of a spare block, that are also held here. XLA then allocates new ones.
+
+        The spare block is the pass's margin. It is taken first, so that it fences the sums' memory off from the rest:
+        if XLA's working memory spread into it, the new sums would fail, and XLA would never give the former back.
         """
-        self._release(replica)
         held = []
         try:
             with tf.device(self._replicas.devices[replica]):
                 spare = tf.raw_ops.Empty(shape=[BUCKET_VALUES], dtype=tf.float32, init=False)
+                self._release(replica)
                 for group, shape, variable in zip(self._groups, self.shapes, self.buckets[replica], strict=True):
                     if len(group) > 1:
                         held.append(spare[: shape[0]])

@@ -104,6 +104,23 @@ def replicas_work_side_by_side_with_our_own_kernels_alone():
     ctypes.CDLL(None)._exit(0)
 
 
+def a_pass_that_just_fails_gives_its_memory_back():
+    """It lacks less than the gradient sums give up during the check, which is 195 MB."""
+    import tensorflow as tf
+
+    model = model_of(400_000)
+    stepper, batch = model.make_trainer().stepper, empty_batch(Shape(1, 8, 128, 8, 128, 1), model.config)
+    needed, _ = extra_megabytes(model, lambda: stepper.check_memory([batch]))
+    with tf.device("/GPU:0"):
+        megabytes = int(model.engine.free_bytes()[0] / MEGABYTE - needed + 80)
+        taken = tf.raw_ops.Empty(shape=[megabytes, MEGABYTE // 4], dtype=tf.float32, init=False)
+    before = model.engine.free_bytes()[0]
+    with np.testing.assert_raises(OutOfMemory):
+        stepper.check_memory([batch])
+    assert abs(model.engine.free_bytes()[0] - before) < MEGABYTE
+    del taken
+
+
 def failures_leave_the_allocator_whole():
     """With guesses that are far too low, launches really run out of memory."""
     from t5_finetune.decoding import predictor
