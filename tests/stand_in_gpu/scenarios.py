@@ -112,8 +112,13 @@ def a_pass_that_just_fails_gives_its_memory_back():
     stepper, batch = model.make_trainer().stepper, empty_batch(Shape(1, 8, 128, 8, 128, 1), model.config)
     needed, _ = extra_megabytes(model, lambda: stepper.check_memory([batch]))
     with tf.device("/GPU:0"):
-        megabytes = int(model.engine.free_bytes()[0] / MEGABYTE - needed + 80)
-        taken = tf.raw_ops.Empty(shape=[megabytes, MEGABYTE // 4], dtype=tf.float32, init=False)
+        # What stays free must lie beside the sums, as it does on a smaller card.
+        rest = int(model.engine.free_bytes()[0] / MEGABYTE - needed)
+        free, taken = (
+            tf.raw_ops.Empty(shape=[megabytes, MEGABYTE // 4], dtype=tf.float32, init=False)
+            for megabytes in (int(needed) - 80, rest)
+        )
+    del free
     before = model.engine.free_bytes()[0]
     with np.testing.assert_raises(OutOfMemory):
         stepper.check_memory([batch])
