@@ -22,6 +22,12 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+def pytest_configure(config):
+    """Each worker has a cache of its own, so that a test can see whether anything was compiled."""
+    if hasattr(config, "workerinput"):
+        os.environ["T5_FINETUNE_CACHE"] += f"/{config.workerinput['workerid']}"
+
+
 @pytest.fixture(scope="session")
 def pieces():
     from support import DEMO
