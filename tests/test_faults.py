@@ -84,6 +84,14 @@ def ending(process, code):
     return messages
 
 
+def assert_ends_without_its_chief(worker, backend):
+    messages = worker.communicate(timeout=200)[1]
+    if backend == "jax" and worker.returncode == -signal.SIGABRT:  # JAX's own watch notices before ours
+        assert "another task died" in messages
+    else:
+        assert worker.returncode == 2 and "lost another worker" in messages and "Traceback" not in messages, messages
+
+
 def test_kill_during_a_save_then_ctrl_c_then_sigterm_lose_nothing(job, unbroken, tmp_path):
     process = start(job(tmp_path))
     wait_until(process, lambda: logged(tmp_path, 4)() and (tmp_path / ".last.partial").exists())
@@ -246,18 +254,14 @@ def test_a_signal_to_a_worker_saves_and_a_killed_chief_ends_the_others(job, tmp_
     wait_until(chief, logged(tmp_path, 3))
     other.terminate()
     ending(chief, 128 + signal.SIGTERM)
-    ending(other, 2)
+    assert_ends_without_its_chief(other, backend)
     step = json.loads((tmp_path / "last/state.json").read_text())["step"]
     assert step == column(tmp_path, "loss")[-1][0]
     chief, other = start_cluster(arguments)
     wait_until(chief, logged(tmp_path, len(read_lines(tmp_path / "metrics.jsonl")) + 2))
     chief.kill()
     assert f"Resuming after step {step}." in chief.communicate()[1]
-    message = other.communicate(timeout=180)[1]
-    if backend == "jax" and other.returncode == -signal.SIGABRT:  # JAX's own watch can notice before ours
-        assert "another task died" in message
-    else:
-        assert other.returncode == 2 and "lost another worker" in message, message
+    assert_ends_without_its_chief(other, backend)
 
 
 def test_two_workers_share_the_making_of_pretraining_pairs(model, tmp_path):
