@@ -1,4 +1,4 @@
-"""Work done ahead of its use: in worker processes, or in a thread."""
+"""Work done beside the main thread: in worker processes, or in a thread."""
 
 import multiprocessing
 import os
@@ -132,3 +132,29 @@ def prefetch(items: Iterable[Item], depth: int) -> Generator[Item]:
         while not ready.empty():
             ready.get()
         thread.join(timeout=10)
+
+
+class InOrder:
+    """Does work in a thread, in the order given. After a failure it does no more, and the next call raises it."""
+
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(1)
+        self._failure: BaseException | None = None
+
+    def _do(self, work: Callable[..., object], arguments: tuple) -> None:
+        try:
+            if self._failure is None:
+                work(*arguments)
+        except BaseException as error:
+            self._failure = error
+
+    def submit(self, work: Callable[..., object], *arguments: object) -> Future:
+        if self._failure:
+            raise self._failure
+        return self._thread.submit(self._do, work, arguments)
+
+    def wait(self) -> None:
+        """Until all that was given is done."""
+        self.submit(lambda: None).result()
+        if self._failure:
+            raise self._failure

@@ -32,7 +32,7 @@ def test_every_example_is_laid_out_once_and_whole(examples, replicas, accumulate
                 assert target.ids[targets].tolist() == [98, *examples[number][1][:-1]]
                 rows, places = np.nonzero(source.packed.example == row)
                 assert len(set(rows)) == 1
-                assert (places - places[0]).tolist() == source.packed.position[rows, places].tolist()
+                assert (places - places[0]).tolist() == list(range(len(places)))
                 assert source.ids[source.packed.token[rows, places]].tolist() == examples[number][0].tolist()
             for grid in (source.grid, target.grid, source.packed):
                 real = grid.cell >= 0

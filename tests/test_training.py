@@ -5,6 +5,7 @@ import re
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -279,7 +280,7 @@ def test_on_the_cpu_a_pass_leaves_room_for_saving(monkeypatch):
     lengths = np.random.default_rng(0).normal([141, 15], [55, 4], (999, 2)).clip(3, [256, 32]).astype(int)
     for available, passes in ((40e9, 1), (20e9, 2), (11e9, 3)):
         monkeypatch.setattr("psutil.virtual_memory", partial(SimpleNamespace, available=available))
-        assert plan_passes(Workload(lengths, 32, 1), needs, None).accumulate == passes
+        assert plan_passes(Workload(lengths, 32, 1), needs, Mock()).accumulate == passes
 
 
 def test_a_first_loss_far_above_guessing_is_reported(capsys):

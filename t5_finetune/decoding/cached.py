@@ -83,7 +83,7 @@ def source_pages(layers: list[Layer], encoded: Tensor, head_dim: int) -> Pool:
     pool, flat = Pool([], []), ops.reshape(encoded, (-1, encoded.shape[-1]))
     for layer in layers:
         assert layer.project_source is not None
-        for arrays, projected in zip(pool, ops.split(layer.project_source(flat), 2, axis=-1), strict=True):
+        for arrays, projected in zip(pool, layer.project_source(flat, 2), strict=True):
             arrays.append(split_heads(projected, encoded.shape[0], head_dim))
     return pool
 
@@ -153,9 +153,9 @@ class CachedDecoder:
         def on_heads(projected: Tensor) -> Tensor:
             return split_heads(projected, rows, config.head_dim)  # beams stand where a sequence's positions would
 
-        def attend_to_self(projected: Tensor) -> Tensor:
+        def attend_to_self(*projected: Tensor) -> Tensor:
             nonlocal keys, values
-            query, key, value = map(on_heads, ops.split(projected, 3, axis=-1))
+            query, key, value = map(on_heads, projected)
             keys = ops.scatter_update(keys, new_slots, ops.reshape(key, (-1, config.head_dim)))
             values = ops.scatter_update(values, new_slots, ops.reshape(value, (-1, config.head_dim)))
             return join_heads(_attend(query, keys, values, view))

@@ -11,7 +11,7 @@ import psutil
 
 from t5_finetune.errors import UserError
 from t5_finetune.machine.cluster import Cluster
-from t5_finetune.model.batch import Batch, Tensor, Totals, Weights
+from t5_finetune.model.batch import Batch, Result, Tensor, Totals, Weights
 from t5_finetune.model.parameters import Parameter
 from t5_finetune.settings.training import Memory
 
@@ -68,6 +68,10 @@ class Footprint(NamedTuple):
 
 class Stepper(ABC):
     """Holds each replica's running sums of gradients. Calls return before the device has finished."""
+
+    @abstractmethod
+    def hold_sums_in(self, dtype: str) -> None:
+        """The dtype in which matrices' gradients are kept and all-reduced from now on. Call it between updates."""
 
     @abstractmethod
     def check_memory(self, batches: Sequence[Batch]) -> None:
@@ -150,6 +154,12 @@ class Engine(ABC):
         """The gradients of function(arguments) for its arguments, given that of its result."""
 
     @abstractmethod
+    def custom_call(
+        self, target: str, settings: str, operands: Sequence[Tensor], results: Sequence[Result]
+    ) -> Sequence[Tensor]:
+        """Inside a program, one of XLA's custom calls. The operands lie in memory in the order of their axes."""
+
+    @abstractmethod
     def hold(self, trees: Sequence[Tree]) -> Held:
         """Put each replica's arrays on its device."""
 
@@ -168,7 +178,13 @@ class Engine(ABC):
         return lambda batches: program(batches, Held())
 
     @abstractmethod
-    def stepper(self, objective: Objective, rule: UpdateRule, weights: Variables, memory: Memory) -> Stepper: ...
+    def rewriter(self, function: Callable[..., Tensor]) -> Callable[..., None]:
+        """A function of (variable, *arrays) that sets the variable to function(variable, *arrays), in its own memory."""
+
+    @abstractmethod
+    def stepper(
+        self, objective: Objective, rule: UpdateRule, weights: Variables, memory: Memory, sums_dtype: str
+    ) -> Stepper: ...
 
     @abstractmethod
     def will_hold(self, footprints: Mapping[str, Footprint], memory: Memory) -> list[int]:

@@ -25,7 +25,7 @@ from t5_finetune.machine import nvidia
 from t5_finetune.machine.cluster import JOIN_SECONDS, Cluster, described
 from t5_finetune.machine.compile_cache import compile_cache
 from t5_finetune.machine.hardware import choose_gpus, reuse_freed_memory, wants_gpus
-from t5_finetune.model.batch import Tensor, Weights
+from t5_finetune.model.batch import Result, Tensor, Weights
 from t5_finetune.settings.training import Devices, Memory
 
 
@@ -89,6 +89,13 @@ class JaxEngine(Engine):
     def pullback(self, function: Callable, arguments: list[Tensor], upstream: Tensor) -> Sequence[Tensor]:
         return jax.vjp(function, arguments)[1](upstream)[0]
 
+    def custom_call(
+        self, target: str, settings: str, operands: Sequence[Tensor], results: Sequence[Result]
+    ) -> Sequence[Tensor]:
+        shapes = [jax.ShapeDtypeStruct(result.shape, result.dtype) for result in results]
+        options = {"custom_call_api_version": 2, "legacy_backend_config": settings}
+        return jax.ffi.ffi_call(target, shapes, output_layouts=[result.axes for result in results], **options)(*operands)
+
     def hold(self, trees: Sequence[Tree]) -> Held:
         with reporting_memory():
             return Held(jax.block_until_ready(self.replicas.stacked(trees)))
@@ -126,8 +133,18 @@ class JaxEngine(Engine):
 
         return run
 
-    def stepper(self, objective: Objective, rule: UpdateRule, weights: Variables, memory: Memory) -> Stepper:
-        return JaxStepper(self.replicas, self.cluster, objective, rule, weights, memory)
+    def rewriter(self, function: Callable[..., Tensor]) -> Callable[..., None]:
+        def rewrite(variable: Tensor, *arrays: Tensor) -> None:
+            program = jax.jit(function, donate_argnums=0, out_shardings=variable.value.sharding)
+            with reporting_memory():
+                variable.assign(program(variable.value, *arrays))
+
+        return rewrite
+
+    def stepper(
+        self, objective: Objective, rule: UpdateRule, weights: Variables, memory: Memory, sums_dtype: str
+    ) -> Stepper:
+        return JaxStepper(self.replicas, self.cluster, objective, rule, weights, memory, sums_dtype)
 
     def reserve_memory(self) -> None:
         """JAX takes its whole part of a GPU with the first array."""

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from t5_finetune.engines.base import Objective, Stepper, Tensors, UpdateRule, Variables
@@ -30,7 +30,7 @@ _FEW_ALL_REDUCES = {"xla_gpu_all_reduce_combine_threshold_bytes": 2**30}
 
 
 def _over_replicas(sums: Sums, keepdims: bool = False) -> Sums:
-    return jax.tree.map(lambda leaf: leaf.sum(axis=0, keepdims=keepdims), sums)
+    return jax.tree.map(lambda leaf: leaf.sum(axis=0, dtype=leaf.dtype, keepdims=keepdims), sums)
 
 
 def sharded_axis(shape: Sequence[int], replicas: int, memory: Memory) -> int | None:
@@ -51,12 +51,14 @@ class JaxStepper(Stepper):
         rule: UpdateRule,
         weights: Variables,
         memory: Memory,
+        sums_dtype: str,
     ) -> None:
         self._replicas, self._objective, self._rule, self._memory = replicas, objective, rule, memory
         self._weights, self._state = weights, rule.state
         self._trained = {name: weights[name] for name in rule.parameters}
         self._sums: Sums | None = None
-        self._host = SingleDeviceSharding(replicas.host)
+        self._sums_dtype = sums_dtype
+        self._host = NamedSharding(Mesh(np.array([replicas.host]), (AXIS,)), P())
         self._passes: dict[tuple, Any] = {}  # compiled, by their batch's shapes
         self._compiled_update: Any = None
 
@@ -85,6 +87,10 @@ class JaxStepper(Stepper):
             compiler_options=_FEW_ALL_REDUCES,
         )
 
+    def hold_sums_in(self, dtype: str) -> None:
+        if dtype != self._sums_dtype:
+            self._sums_dtype, self._sums, self._passes, self._compiled_update = dtype, None, {}, None
+
     def _add_gradients(self, values: Tensors, first: Tensor, sums: Sums, batch: Batch) -> Sums:
         def loss_of(trained: Tensors) -> tuple[Tensor, Totals]:
             whole = values | trained
@@ -95,10 +101,10 @@ class JaxStepper(Stepper):
             return self._objective(whole, without_replica_axis(batch))
 
         added = jax.grad(loss_of, has_aux=True)({name: values[name] for name in self._trained})
-        return jax.tree.map(lambda old, new: jnp.where(first, new, old + new), sums, added)
+        return jax.tree.map(lambda old, new: jnp.where(first, new, old + new).astype(old.dtype), sums, added)
 
     def _apply_update(self, values: Tensors, state: Tensors, sums: Sums, factor: Tensor) -> tuple:
-        gradients, totals = _over_replicas(sums)
+        gradients, totals = jax.tree.map(lambda leaf: leaf.astype("float32"), _over_replicas(sums))
         return self._rule.update(values, state, gradients, totals, self._rule.squared_norm(gradients), factor)
 
     def _mesh_of_machines(self, cluster: Cluster) -> Mesh:
@@ -119,14 +125,17 @@ class JaxStepper(Stepper):
         return {name: jax.ShapeDtypeStruct(v.shape, v.dtype, sharding=self._layout(v)) for name, v in variables.items()}
 
     def _described_sums(self) -> Sums:
-        def described(shape: tuple[int, ...]) -> jax.ShapeDtypeStruct:
+        def described(shape: tuple[int, ...], dtype: str = "float32") -> jax.ShapeDtypeStruct:
             replicas, axis = self._replicas, self._axis(shape)
             if axis is None:
-                return jax.ShapeDtypeStruct((len(replicas.devices), *shape), "float32", sharding=replicas.split)
+                return jax.ShapeDtypeStruct((len(replicas.devices), *shape), dtype, sharding=replicas.split)
             sharding = NamedSharding(replicas.mesh, P(*[None] * (axis + 1), AXIS))
-            return jax.ShapeDtypeStruct((1, *shape), "float32", sharding=sharding)
+            return jax.ShapeDtypeStruct((1, *shape), dtype, sharding=sharding)
 
-        gradients = {name: described(weight.shape) for name, weight in self._trained.items()}
+        gradients = {
+            name: described(parameter.shape, parameter.gradient_dtype(self._sums_dtype))
+            for name, parameter in self._rule.parameters.items()
+        }
         return gradients, jax.tree.map(lambda zero: described(()), self._objective.zero_totals)
 
     def compiled_pass(self, batch: Batch) -> Any:
@@ -146,7 +155,9 @@ class JaxStepper(Stepper):
 
     def _allocated_sums(self) -> Sums:
         if self._sums is None:
-            self._sums = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, device=leaf.sharding), self._described_sums())
+            self._sums = jax.tree.map(
+                lambda leaf: jax.device_put(np.zeros(leaf.shape, leaf.dtype), leaf.sharding), self._described_sums()
+            )
         return self._sums
 
     def _held_arrays(self) -> list[Tensor]:

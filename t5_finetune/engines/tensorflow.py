@@ -6,16 +6,17 @@ from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 
 from t5_finetune.engines.base import Engine, Footprint, Held, Objective, Program, Stepper, Tree, UpdateRule, Variables
+from t5_finetune.engines.tensorflow_custom_call import custom_call
 from t5_finetune.engines.tensorflow_layers import TracedLayer, pullback
 from t5_finetune.engines.tensorflow_programs import ReplicatedProgram, fetch, hold
-from t5_finetune.engines.tensorflow_replicas import Replicas, reporting_memory
+from t5_finetune.engines.tensorflow_replicas import Replicas, on_the_host, reporting_memory
 from t5_finetune.engines.tensorflow_step import MirroredStepper, OffloadedStepper, ShardedStepper
 from t5_finetune.errors import UserError
 from t5_finetune.machine.cluster import Cluster, described
 from t5_finetune.machine.hardware import choose_gpus, cpu_has_bfloat16, reuse_freed_memory, wants_gpus
-from t5_finetune.machine.tensorflow import configure, graph, tf
+from t5_finetune.machine.tensorflow import configure, graph, read, tf
 from t5_finetune.model.batch import Tensor
-from t5_finetune.settings.training import Devices, Memory, Predicting
+from t5_finetune.settings.training import Devices, Memory
 
 
 class _Cluster(Cluster):
@@ -43,6 +44,7 @@ class _Cluster(Cluster):
 
 class TensorFlowEngine(Engine):
     name = "TensorFlow"
+    custom_call = staticmethod(custom_call)
     pullback = staticmethod(pullback)
     reporting_memory = staticmethod(reporting_memory)
 
@@ -99,13 +101,31 @@ class TensorFlowEngine(Engine):
     def program(self, function: Callable[..., tuple[Tree, Tree]], weights: Variables) -> Program:
         return ReplicatedProgram(self.replicas, function, weights)
 
-    def stepper(self, objective: Objective, rule: UpdateRule, weights: Variables, memory: Memory) -> Stepper:
+    def rewriter(self, function: Callable[..., Tensor]) -> Callable[..., None]:
+        def rewritten(variable: Tensor, *arrays: Tensor) -> None:
+            variable.assign(function(read(variable), *arrays), read_value=False)
+
+        program = graph(rewritten, jit_compile=True)
+
+        @graph
+        def on_all(copies: Sequence[Tensor], arrays: tuple) -> None:
+            self.replicas.call_on_each(program, [(copy, *arrays) for copy in copies])
+
+        def rewrite(variable: Tensor, *arrays: Tensor) -> None:
+            with reporting_memory():
+                on_all(self.replicas.strategy.experimental_local_results(variable.value), on_the_host(arrays))
+
+        return rewrite
+
+    def stepper(
+        self, objective: Objective, rule: UpdateRule, weights: Variables, memory: Memory, sums_dtype: str
+    ) -> Stepper:
         if memory.offload:
-            return OffloadedStepper(self.replicas, objective, rule, weights)
+            return OffloadedStepper(self.replicas, objective, rule, weights, sums_dtype)
         if self._shards(memory):
             homes = self._homes({name: parameter.size for name, parameter in rule.parameters.items()})
             return ShardedStepper(self.replicas, objective, rule, weights, homes)
-        return MirroredStepper(self.replicas, objective, rule, weights)
+        return MirroredStepper(self.replicas, objective, rule, weights, sums_dtype)
 
     def reserve_memory(self) -> None:
         if self.on_gpu:
@@ -123,8 +143,7 @@ _join = cache(_Cluster)
 
 def start(devices: Devices, training: bool) -> Engine:
     tf.get_logger().setLevel(logging.ERROR)
-    if isinstance(devices, Predicting):  # each call of a program takes its working memory anew
-        reuse_freed_memory()
+    reuse_freed_memory()
     physical = tf.config.list_physical_devices("GPU") if wants_gpus(devices) else []
     numbers = choose_gpus(devices, len(physical), "TensorFlow", "cuda")
     cpus = devices.cpu_replicas or 1

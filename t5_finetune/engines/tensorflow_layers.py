@@ -60,13 +60,20 @@ def _cut_in_halves(function: FlatFunction, arguments: list[Tensor]) -> _Halves:
     result, upstream, *gradients = whole.outputs
     backward = _depending_on([upstream])
     forward = _depending_on(whole.inputs) - backward
-    kept = {
-        tensor.name: tensor
-        for operation in whole.graph.get_operations()
-        if operation in backward and operation != upstream.op
-        for tensor in operation.inputs
-        if tensor.op in forward
-    }
+    backward.remove(upstream.op)
+    kept: dict[str, Tensor] = {}
+    for operation in whole.graph.get_operations():
+        for place, tensor in enumerate(operation.inputs if operation in backward else ()):
+            if tensor.op not in forward:
+                continue
+            if len(tensor.op.outputs) == 1:
+                kept[tensor.name] = tensor
+                continue
+            # `prune` cannot cut at some of an operation's outputs and not at the others.
+            if tensor.name not in kept:
+                with whole.graph.as_default():
+                    kept[tensor.name] = tf.identity(tensor)
+            operation._update_input(place, kept[tensor.name])
     return _Halves(
         whole.prune(whole.inputs, [result, *kept.values()]), whole.prune([upstream, *kept.values()], gradients), places
     )

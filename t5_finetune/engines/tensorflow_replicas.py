@@ -12,7 +12,11 @@ from t5_finetune.engines.tensorflow_names import traced
 from t5_finetune.machine.tensorflow import allocator_limits, read, tf
 
 _UNITS = {"B": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30, "TiB": 2**40}
-NOTHING = np.zeros(0, np.float32)  # what a variable holds while it has given up its buffer
+
+
+def nothing(dtype: Any) -> np.ndarray:
+    """What a variable holds while it has given up its buffer."""
+    return np.zeros(0, dtype.as_numpy_dtype)
 
 
 @contextmanager
@@ -36,8 +40,8 @@ def on_the_host(arrays: Any) -> Any:
 class Replicas:
     def __init__(self, devices: list[str], host: str, cluster_strategy: Any = None) -> None:
         self.devices, self.host, self.on_gpu = devices, host, "GPU" in devices[0]
-        # Gradients are summed in buckets that are already joined, so the strategy is to pack nothing.
-        reducer = tf.distribute.NcclAllReduce(num_packs=0) if self.on_gpu else tf.distribute.ReductionToOneDevice()
+        # On GPUs the strategy's default is NCCL through collective operations. NcclAllReduce has no bfloat16.
+        reducer = None if self.on_gpu else tf.distribute.ReductionToOneDevice()
         self.strategy = tf.distribute.MirroredStrategy(devices, reducer)
         self._reducing_strategy = cluster_strategy or self.strategy
         self.in_sync: int = self._reducing_strategy.num_replicas_in_sync  # over all machines
@@ -70,7 +74,7 @@ class Replicas:
             for variable, shape in zip(buckets[replica], shapes, strict=True):
                 with tf.control_dependencies(previous):
                     value = variable.read_value()
-                    given_up = variable.assign(NOTHING, read_value=False)
+                    given_up = variable.assign(nothing(variable.dtype), read_value=False)
                 value.set_shape(shape)
                 with tf.control_dependencies([given_up]):
                     value = tf.identity(value)

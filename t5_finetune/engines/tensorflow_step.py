@@ -28,15 +28,27 @@ def _assign(variables: Any, values: Any) -> None:
 
 
 class TensorFlowStepper(Stepper):
-    def __init__(self, replicas: Replicas, objective: Objective, rule: UpdateRule, weights: Variables) -> None:
+    def __init__(
+        self, replicas: Replicas, objective: Objective, rule: UpdateRule, weights: Variables, sums_dtype: str
+    ) -> None:
         self._replicas, self._objective, self._rule = replicas, objective, rule
         self._weights = replicas.copies(weights)
         self._trained = replicas.copies({name: weights[name] for name in rule.parameters})
-        shapes = {name: parameter.shape for name, parameter in rule.parameters.items()}
-        self._sums = Sums(replicas, shapes, objective.zero_totals)
+        self._sums = Sums(replicas, rule.parameters, objective.zero_totals, sums_dtype)
         self._failed = False
+        self._make_graphs()
+
+    def _make_graphs(self) -> None:
+        """Those that depend on the sums."""
         self.gradient_program = graph(self._add_gradients, jit_compile=True)
         self._accumulate, self._all_reduce = graph(self._accumulate_on), graph(self._sums.all_reduce)
+
+    def hold_sums_in(self, dtype: str) -> None:
+        if dtype != self._sums.dtype:
+            self._sums.release()
+            with reporting_memory():
+                self._sums = Sums(self._replicas, self._rule.parameters, self._objective.zero_totals, dtype)
+            self._make_graphs()
 
     def _add_gradients(self, variables: Variables, sums: list[Any], batch: Batch, first: Tensor) -> Tensor:
         values = read(variables)
@@ -119,9 +131,14 @@ class TensorFlowStepper(Stepper):
 class MirroredStepper(TensorFlowStepper):
     """Every replica has the whole optimizer state, and makes the same update."""
 
-    def __init__(self, replicas: Replicas, objective: Objective, rule: UpdateRule, weights: Variables) -> None:
-        super().__init__(replicas, objective, rule, weights)
+    def __init__(
+        self, replicas: Replicas, objective: Objective, rule: UpdateRule, weights: Variables, sums_dtype: str
+    ) -> None:
+        super().__init__(replicas, objective, rule, weights, sums_dtype)
         self._state = replicas.copies(rule.state)
+
+    def _make_graphs(self) -> None:
+        super()._make_graphs()
         self.update_program, self._update_all = graph(self._apply_update, jit_compile=True), graph(self._update_graph)
 
     def _apply_update(self, variables: Variables, state: Variables, sums: list[Any], factor: Tensor) -> Tensor:
@@ -151,7 +168,7 @@ class ShardedStepper(TensorFlowStepper):
     def __init__(
         self, replicas: Replicas, objective: Objective, rule: UpdateRule, weights: Variables, homes: Mapping[str, str]
     ) -> None:
-        super().__init__(replicas, objective, rule, weights)
+        super().__init__(replicas, objective, rule, weights, "float32")
         self._names = [[name for name in homes if homes[name] == device] for device in replicas.devices]
         state = rule.state
         self._state = replicas.copies({name: state[name] for name in _COUNTERS})
@@ -196,8 +213,10 @@ class ShardedStepper(TensorFlowStepper):
 class OffloadedStepper(TensorFlowStepper):
     """The host has the optimizer state and makes the update. New weights go back a bucket's worth at a time."""
 
-    def __init__(self, replicas: Replicas, objective: Objective, rule: UpdateRule, weights: Variables) -> None:
-        super().__init__(replicas, objective, rule, weights)
+    def __init__(
+        self, replicas: Replicas, objective: Objective, rule: UpdateRule, weights: Variables, sums_dtype: str
+    ) -> None:
+        super().__init__(replicas, objective, rule, weights, sums_dtype)
         state = rule.state
         self._counters = replicas.copies({name: state[name] for name in _COUNTERS})
         with tf.device(replicas.host):
@@ -206,9 +225,11 @@ class OffloadedStepper(TensorFlowStepper):
         names = list(rule.parameters)
         sizes = [parameter.size for parameter in rule.parameters.values()]
         self._groups = [[names[place] for place in group] for group in in_groups(sizes, BUCKET_VALUES)]
-        self._update_program = graph(self._updated, jit_compile=True)
-        self._to_host = graph(self._to_host_graph)
         self._overwrite = graph(_assign, jit_compile=True)
+
+    def _make_graphs(self) -> None:
+        super()._make_graphs()
+        self._update_program, self._to_host = graph(self._updated, jit_compile=True), graph(self._to_host_graph)
 
     def _to_host_graph(self) -> tuple[Tensors, Tensors, list[Tensor]]:
         self._sums.all_reduce()

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from t5_finetune.engines.base import Tensors
-from t5_finetune.engines.tensorflow_replicas import NOTHING, Replicas
+from t5_finetune.engines.tensorflow_replicas import Replicas, nothing
 from t5_finetune.machine.tensorflow import read, tf
 from t5_finetune.model.batch import Tensor, Totals
+from t5_finetune.model.parameters import Parameter
 
 BUCKET_VALUES = 2**24  # 64 MB of float32
 _ALIGNMENT = 64  # values; a slice that ends at such a boundary shares its tensor's buffer
@@ -30,19 +31,33 @@ def in_groups(sizes: Sequence[int], capacity: int) -> list[list[int]]:
     return groups
 
 
-class Sums:
-    """A bucket is one sum in its own shape, or several joined end to end. A lone replica joins nothing."""
+def _view(memory: Tensor, shape: tuple[int, ...], dtype: Any) -> Tensor:
+    """The start of a float32 tensor's buffer, as a tensor of another shape and dtype. Nothing is copied."""
+    return tf.reshape(tf.reshape(tf.bitcast(memory, dtype), (-1,))[: math.prod(shape)], shape)
 
-    def __init__(self, replicas: Replicas, shapes: Mapping[str, tuple[int, ...]], zero_totals: Totals) -> None:
-        self._replicas, self._names, self._zero_totals = replicas, list(shapes), zero_totals
-        self._shapes = [*shapes.values(), *[() for _ in zero_totals]]
+
+class Sums:
+    """A bucket is one sum in its own shape, or several of one dtype joined end to end. A lone replica joins nothing."""
+
+    def __init__(
+        self, replicas: Replicas, parameters: Mapping[str, Parameter], zero_totals: Totals, dtype: str
+    ) -> None:
+        self._replicas, self._names, self._zero_totals, self.dtype = replicas, list(parameters), zero_totals, dtype
+        self._shapes = [parameter.shape for parameter in parameters.values()] + [() for _ in zero_totals]
         self._sizes = [math.prod(shape) for shape in self._shapes]
-        self._groups = in_groups(self._sizes, BUCKET_VALUES if replicas.in_sync > 1 else 0)
+        dtypes = [parameter.gradient_dtype(dtype) for parameter in parameters.values()]
+        dtypes += ["float32" for _ in zero_totals]
+        self._groups: list[list[int]] = []
+        for kind in dict.fromkeys(dtypes):
+            places = [place for place in range(len(dtypes)) if dtypes[place] == kind]
+            groups = in_groups([self._sizes[place] for place in places], BUCKET_VALUES if replicas.in_sync > 1 else 0)
+            self._groups += [[places[member] for member in group] for group in groups]
         self.shapes = [self._bucket_shape(group) for group in self._groups]
+        self._dtypes = [tf.as_dtype(dtypes[group[0]]) for group in self._groups]
         self.buckets: list[list[Any]] = []  # for each replica, its variables
         for device in replicas.devices:
             with tf.device(device):
-                self.buckets.append([tf.Variable(NOTHING, shape=tf.TensorShape(None)) for _ in self.shapes])
+                self.buckets.append([tf.Variable(nothing(kind), shape=tf.TensorShape(None)) for kind in self._dtypes])
         for replica in range(len(replicas.devices)):
             self._allocate(replica)
 
@@ -54,16 +69,21 @@ class Sums:
     def _allocate(self, replica: int) -> None:
         with tf.device(self._replicas.devices[replica]):
             for variable, shape in zip(self.buckets[replica], self.shapes, strict=True):
-                variable.assign(np.zeros(shape, np.float32), read_value=False)
+                variable.assign(np.zeros(shape, variable.dtype.as_numpy_dtype), read_value=False)
+
+    def release(self) -> None:
+        """For good. Graphs that were traced with the variables may keep them."""
+        for replica in range(len(self.buckets)):
+            self._release(replica)
 
     def _release(self, replica: int) -> None:
         with tf.device(self._replicas.devices[replica]):
             for variable in self.buckets[replica]:
-                variable.assign(NOTHING, read_value=False)
+                variable.assign(nothing(variable.dtype), read_value=False)
 
     @property
     def bytes_on_a_replica(self) -> int:
-        return 4 * sum(map(math.prod, self.shapes))
+        return sum(math.prod(shape) * dtype.size for shape, dtype in zip(self.shapes, self._dtypes, strict=True))
 
     def values_of(self, variables: Sequence[Any]) -> list[Tensor]:
         values = read(list(variables))
@@ -74,19 +94,22 @@ class Sums:
     def join(self, gradients: Tensors, totals: Totals) -> list[Tensor]:
         tensors = [*(gradients[name] for name in self._names), *totals]
         buckets = []
-        for group, shape in zip(self._groups, self.shapes, strict=True):
+        for group, shape, dtype in zip(self._groups, self.shapes, self._dtypes, strict=True):
+            members = [tf.cast(tensors[place], dtype) for place in group]
             if len(group) == 1:
-                buckets.append(tensors[group[0]])
+                buckets.append(members[0])
                 continue
-            padding = tf.zeros(shape[0] - sum(self._sizes[place] for place in group))
-            buckets.append(tf.concat([*(tf.reshape(tensors[place], (-1,)) for place in group), padding], axis=0))
+            padding = tf.zeros(shape[0] - sum(self._sizes[place] for place in group), dtype)
+            buckets.append(tf.concat([*(tf.reshape(member, (-1,)) for member in members), padding], axis=0))
         return buckets
 
     def split(self, buckets: Sequence[Tensor]) -> tuple[Tensors, Totals]:
-        tensors = []
+        """In float32."""
+        tensors = [None] * len(self._shapes)
         for group, bucket in zip(self._groups, buckets, strict=True):
             parts = [bucket] if len(group) == 1 else tf.split(bucket, [*(self._sizes[place] for place in group), -1])
-            tensors += [tf.reshape(part, self._shapes[place]) for place, part in zip(group, parts, strict=False)]
+            for place, part in zip(group, parts, strict=False):
+                tensors[place] = tf.cast(tf.reshape(part, self._shapes[place]), tf.float32)
         totals = tf.nest.pack_sequence_as(self._zero_totals, tensors[len(self._names) :])
         return dict(zip(self._names, tensors, strict=False)), totals
 
@@ -110,12 +133,10 @@ class Sums:
                 spare = tf.raw_ops.Empty(shape=[BUCKET_VALUES], dtype=tf.float32, init=False)
                 self._release(replica)
                 for group, shape, variable in zip(self._groups, self.shapes, self.buckets[replica], strict=True):
-                    if len(group) > 1:
-                        held.append(spare[: shape[0]])
-                    elif group[0] < len(self._names):
-                        held.append(weights[self._names[group[0]]].read_value())
-                    else:
-                        held.append(tf.constant(0.0))
+                    is_a_gradient = len(group) == 1 and group[0] < len(self._names)
+                    memory = weights[self._names[group[0]]].read_value() if is_a_gradient else spare
+                    held.append(_view(memory, shape, variable.dtype))
+                    del memory
                     variable.assign(held[-1], read_value=False)
             yield
         finally:

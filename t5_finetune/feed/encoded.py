@@ -139,10 +139,10 @@ class EncodedPairs:
         """`encode_files` makes these."""
         self.file, self.encoder = file, encoder
         self.notes: list[str] = json.loads((folder / "notes.json").read_text())
-        self._facts_path = folder / "facts"
+        self._facts_path, self._ids_path = folder / "facts", folder / "ids"
         self.lengths = np.array(self.facts["kept"])
         self._starts = np.concatenate([[0], np.cumsum(self.lengths.sum(axis=1))])
-        self._ids: np.ndarray = np.memmap(folder / "ids", encoder.dtype, "r")
+        self._ids: np.ndarray = np.memmap(self._ids_path, encoder.dtype, "r")
 
     @property
     def facts(self) -> np.ndarray:
@@ -155,6 +155,14 @@ class EncodedPairs:
     def __getitem__(self, row: int) -> Example:
         ids = np.array(self._ids[self._starts[row] : self._starts[row + 1]], np.int32)
         return ids[: self.lengths[row, 0]], ids[self.lengths[row, 0] :]
+
+    def is_used(self) -> np.ndarray:
+        """For each token, whether any pair has it. The file is read in pieces, since mapped pages stay in memory."""
+        found = np.zeros(self.encoder.tokenizer.vocab_size, bool)
+        with self._ids_path.open("rb") as file:
+            while len(ids := np.fromfile(file, self.encoder.dtype, 2**18)):
+                found[ids.astype(np.intp)] = True
+        return found
 
     @property
     def fingerprint(self) -> str:

@@ -84,7 +84,7 @@ class _Flat:
 
         lengths = np.bincount(cells // length, minlength=rows).astype(np.int32)
         grid = Grid(lengths, on_grid(np.arange(len(cells))), self.filled_up(cells, -1))
-        return grid._replace(example=on_grid(self.example), position=on_grid(self.position)) if packed else grid
+        return grid._replace(example=on_grid(self.example)) if packed else grid
 
     def side(self, ids: np.ndarray, example_seeds: np.ndarray, rows: int, length: int) -> Side:
         seeds = _hash(example_seeds[self.example] + self.position.astype(np.uint64)) >> np.uint64(32)

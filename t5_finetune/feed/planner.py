@@ -24,6 +24,7 @@ class Workload(NamedTuple):
     batch_size: int
     steps: int | None = None  # None if the run's length is not known
     longest: Sequence[int] = (1, 1)  # bounds the lengths that a sample may lack
+    is_balanced: bool = False  # whether updates are made by `feed.balance`
 
 
 class Pass(NamedTuple):
@@ -65,6 +66,15 @@ def _packed_rows(microbatches: list[Microbatch], shape: Shape) -> int:
     return last_start // shape.source_length + 1
 
 
+def _simulated_updates(lengths: np.ndarray, batch_size: int, is_balanced: bool) -> np.ndarray:
+    """[updates, examples, 2]."""
+    count = min(_SIMULATED_UPDATES, max(20, 50_000 // batch_size))
+    places = np.random.default_rng(0).random((count, batch_size))  # as shares of the way through the data
+    if is_balanced:
+        places, lengths = (places + np.arange(batch_size)) / batch_size, lengths[np.argsort(lengths.sum(axis=1))]
+    return lengths[(places * len(lengths)).astype(int)]
+
+
 class Planner:
     def __init__(
         self,
@@ -74,6 +84,7 @@ class Planner:
         accumulate: int = 1,
         shapes: int = 1,
         longest: Sequence[int] = (1, 1),
+        is_balanced: bool = False,
     ) -> None:
         """`lengths` is [examples, 2], of the data or of a sample; `longest` bounds what the sample may lack."""
         self.replicas, self.accumulate = replicas, accumulate
@@ -81,10 +92,8 @@ class Planner:
         rows = -(-batch_size // count)
         source_length, target_length = (round_up(most, 4) for most in np.maximum(lengths.max(axis=0), longest))
         full = Shape(rows, source_length, target_length, rows * source_length, rows * target_length, rows)
-        random = np.random.default_rng(0)
         needs = []
-        for _ in range(min(_SIMULATED_UPDATES, max(20, 50_000 // batch_size))):
-            update = lengths[random.integers(len(lengths), size=batch_size)]
+        for update in _simulated_updates(lengths, batch_size, is_balanced):
             microbatches = _deal(update, count, full) or []
             tokens = np.max([update[microbatch.numbers].sum(axis=0) for microbatch in microbatches], axis=0)
             needs.append([*tokens, _packed_rows(microbatches, full)])
@@ -92,7 +101,7 @@ class Planner:
         # Targets are the lesser cost, so all shapes have the same room for them.
         target_tokens = max(target_length, round_up(np.quantile(targets, _COVERED)))
         levels = np.quantile(sources, np.linspace(0, _COVERED, shapes + 1)[1:])
-        capacities = sorted({max(source_length, round_up(level)) for level in levels})
+        capacities = sorted({max(source_length, round_up(level, 6)) for level in levels})
         self.shapes = [
             full._replace(
                 source_tokens=room, target_tokens=target_tokens, packed_rows=int(packed[sources <= room].max())

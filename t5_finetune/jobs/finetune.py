@@ -227,6 +227,7 @@ def _run(
         pooled_figures([part.pairs for part in mix]),
         templates,
         [pairs[row] for _, pairs, _ in _whole(encoded, "test") for row in pairs.lengths.argmax(axis=0)],
+        np.any([part.pairs.is_used() for part in mix], axis=0),
     )
     run = session.train(settings, tokenizer, plan)
     test = _score_test(run, session, settings, encoded) if settings.test and session.is_chief else None

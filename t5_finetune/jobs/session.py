@@ -7,6 +7,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
+import numpy as np
+
 from t5_finetune.console import excerpt, say
 from t5_finetune.engines import start_engine
 from t5_finetune.engines.base import Engine
@@ -72,6 +74,7 @@ class Plan:
     lengths: dict[str, Any]  # figures of the training sources and targets
     templates: dict[str, str] = field(default_factory=dict)  # that were taken over from the model
     later: Sequence[Example] = ()  # the longest examples of the test data
+    is_used: np.ndarray | None = None  # for each token, whether the training data has it; None if that is not known
 
 
 def demo_file(name: str) -> str:
@@ -260,7 +263,7 @@ class Session:
             checkpoint = load_checkpoint(start, options, settings.seed, tokenizer, keep_adapter=True)
             checkpoint = replace(checkpoint, input=plan.input, decoding=plan.decoding)
             state = folder.optimizer_state() if saved else None
-            model = self._model = place(checkpoint, engine, Building.of(settings), state)
+            model = self._model = place(checkpoint, engine, Building.of(settings), state, plan.is_used)
             del checkpoint, state
             about["architecture"] = model.config.describe()
             if not self.is_chief:

@@ -3,21 +3,11 @@
 from functools import reduce
 from typing import NamedTuple
 
-import numpy as np
 from keras import ops
 
 from t5_finetune.model.batch import Tensor
-from t5_finetune.model.dropout import dropout
 
 MASKED = -1e9
-
-
-class AttentionDropout(NamedTuple):
-    """A weight's mask follows from the query's seed, the head, and the key's position in its sequence."""
-
-    rate: float
-    query_seeds: Tensor  # [rows, query]
-    key_positions: Tensor | None = None  # [rows, key], where sequences share a row
 
 
 class Attention(NamedTuple):
@@ -28,7 +18,7 @@ class Attention(NamedTuple):
     segments: Tensor | None = None  # [rows, length]: the keys that have the query's number
     visible: Tensor | None = None  # [rows, query, key]: any other pattern, such as a beam's ancestors
     bias: Tensor | None = None  # [heads, query or 1, key]
-    dropout: AttentionDropout | None = None
+    query_lengths: Tensor | None = None  # [rows]: a kernel may skip the queries from this position on
 
 
 def _mask(attention: Attention, queries: int, keys: int) -> Tensor:
@@ -46,25 +36,19 @@ def _mask(attention: Attention, queries: int, keys: int) -> Tensor:
     return reduce(ops.logical_and, conditions)
 
 
-def _dropped(weights: Tensor, described: AttentionDropout) -> Tensor:
-    _, heads, _, keys = weights.shape
-    positions = np.arange(keys, dtype=np.int32)
-    if described.key_positions is not None:
-        positions = described.key_positions[:, None, None, :]
-    features = positions + np.arange(heads, dtype=np.int32)[:, None, None] * 2**16
-    return dropout(weights, described.query_seeds[:, None, :, None], features, described.rate)
-
-
-def attend(query: Tensor, key: Tensor, value: Tensor, attention: Attention) -> Tensor:
-    """T5's attention, which has no 1/sqrt(head_dim), on [rows, heads, length, head_dim]."""
-    scores = ops.cast(ops.einsum("bhqd,bhkd->bhqk", query, key), "float32")
+def unnormalized_weights(query: Tensor, key: Tensor, attention: Attention) -> tuple[Tensor, Tensor]:
+    """The softmax's numerators in the compute dtype, and its denominators in float32."""
+    # With no ellipsis Keras would transpose the keys, and XLA's CPU compiler would then multiply in float32.
+    scores = ops.cast(ops.einsum("...qd,...kd->...qk", query, key), "float32")
     if attention.bias is not None:
         scores = scores + attention.bias
     scores = ops.where(_mask(attention, query.shape[2], key.shape[2]), scores, MASKED)
     weights = ops.exp(scores - ops.stop_gradient(ops.max(scores, axis=-1, keepdims=True)))
-    total = ops.sum(weights, axis=-1, keepdims=True)
-    if attention.dropout is not None:
-        weights = _dropped(weights, attention.dropout)
+    return ops.cast(weights, query.dtype), ops.sum(weights, axis=-1, keepdims=True)
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, attention: Attention) -> Tensor:
+    """T5's attention, which has no 1/sqrt(head_dim), on [rows, heads, length, head_dim]."""
+    weights, total = unnormalized_weights(query, key, attention)
     # Normalizing after the product divides head_dim numbers for each query instead of one for each key.
-    mixed = ops.einsum("bhqk,bhkd->bhqd", ops.cast(weights, value.dtype), value)
-    return ops.cast(ops.cast(mixed, "float32") / total, value.dtype)
+    return ops.cast(ops.cast(ops.matmul(weights, value), "float32") / total, value.dtype)

@@ -13,9 +13,7 @@ class Grid(NamedTuple):
     lengths: Tensor  # [rows]: how many cells of each row hold a token; padding follows them
     token: Tensor  # [rows, length]: each cell's flat token
     cell: Tensor | None = None  # [tokens]: each flat token's cell; None if the tokens are in the grid's order
-    # Where several sequences share a row:
-    example: Tensor | None = None  # [rows, length]: the sequence that a cell belongs to
-    position: Tensor | None = None  # [rows, length]: the cell's position within that sequence
+    example: Tensor | None = None  # [rows, length]: the sequence that a cell belongs to, where several share a row
 
 
 class Side(NamedTuple):
@@ -41,3 +39,11 @@ class Totals(NamedTuple):
     loss: Tensor = 0.0
     tokens: Tensor = 0.0
     correct: Tensor = 0.0
+
+
+class Result(NamedTuple):
+    """An array that a foreign kernel gives."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    axes: tuple[int, ...]  # in memory, from the slowest to the fastest

@@ -13,7 +13,7 @@ from keras import ops
 from t5_finetune.model.batch import Tensor, Weights
 from t5_finetune.model.config import ModelConfig
 from t5_finetune.model.dropout import token_dropout
-from t5_finetune.model.projection import Projection
+from t5_finetune.model.projection import Product, Projection
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": ops.relu,
@@ -56,13 +56,13 @@ class Layer(NamedTuple):
 
 
 def layer_of(
-    weights: Weights, stack: str, index: int, config: ModelConfig, dtype: str, float8: bool, frozen: Collection[str]
+    weights: Weights, stack: str, index: int, config: ModelConfig, dtype: str, float8: bool, apart: Collection[str]
 ) -> Layer:
     prefix = f"{stack}.{index}"
 
     def projection(name: str, roles: Sequence[str], float8_norm: Tensor | None = None) -> Projection:
         names = [f"{prefix}.{name}.{role}" for role in roles]
-        return Projection.of(weights, names, config, dtype, frozen)._replace(float8_norm=float8_norm)
+        return Projection.of(weights, names, config, dtype, apart)._replace(float8_norm=float8_norm)
 
     def sublayer(name: str, roles_in: Sequence[str], role_out: str) -> Sublayer:
         norm = weights[f"{prefix}.{name}.norm"]
@@ -87,30 +87,28 @@ def rms_norm(hidden: Tensor, scale: Tensor, config: ModelConfig) -> Tensor:
 def apply_layer(
     layer: Layer,
     hidden: Tensor,
-    attend_to_self: Callable[[Tensor], Tensor],
+    attend_to_self: Callable[[Tensor, Tensor, Tensor], Tensor],
     attend_to_source: Callable[[Tensor], Tensor],
     config: ModelConfig,
     dtype: str,
     dropout: LayerDropout = NO_DROPOUT,
+    product: Product = ops.matmul,
 ) -> Tensor:
     """The two functions take flat projections to flat outputs, so callers decide where keys and values come from."""
 
-    def activate(projected: Tensor) -> Tensor:
-        activation = _ACTIVATIONS[config.activation]
-        projected = ops.cast(projected, "float32")
-        if config.gated:
-            gate, up = ops.split(projected, 2, axis=-1)
-            inner = activation(gate) * up
-        else:
-            inner = activation(projected)
-        return ops.cast(dropout(inner, ACTIVATION_SITE), dtype)
+    def activate(*projected: Tensor) -> Tensor:
+        first, *up = (ops.cast(part, "float32") for part in projected)
+        inner = _ACTIVATIONS[config.activation](first)
+        return ops.cast(dropout(inner * up[0] if up else inner, ACTIVATION_SITE), dtype)
 
-    steps = [(layer.self_attention, attend_to_self), (layer.feed_forward, activate)]
+    steps: list[tuple[Sublayer, int, Callable[..., Tensor]]] = [(layer.self_attention, 3, attend_to_self)]
     if layer.cross_attention is not None:
-        steps.insert(1, (layer.cross_attention, attend_to_source))
-    for site, (sublayer, function) in enumerate(steps):
+        steps.append((layer.cross_attention, 1, attend_to_source))
+    steps.append((layer.feed_forward, 2 if config.gated else 1, activate))
+    for site, (sublayer, kernels, function) in enumerate(steps):
         normed = ops.cast(rms_norm(hidden, sublayer.norm, config), dtype)
-        projected = sublayer.project_in(normed, dropout.for_lora(_FIRST_LORA_SITE + 2 * site))
-        change = sublayer.project_out(function(projected), dropout.for_lora(_FIRST_LORA_SITE + 2 * site + 1))
+        lora_site = _FIRST_LORA_SITE + 2 * site
+        inner = function(*sublayer.project_in(normed, kernels, dropout.for_lora(lora_site), product))
+        (change,) = sublayer.project_out(inner, 1, dropout.for_lora(lora_site + 1), product)
         hidden = hidden + dropout(ops.cast(change, "float32"), site)
     return hidden

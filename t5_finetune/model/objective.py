@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from keras import ops
 
+from t5_finetune.model import cpu_kernels
 from t5_finetune.model.batch import Batch, Tensor, Totals, Weights
 from t5_finetune.model.loss import TokenLoss, cross_entropy
 from t5_finetune.model.projection import logits
@@ -30,7 +31,8 @@ class Objective:
     def _chunk(self, hidden: Tensor, matrix: Tensor, labels: Tensor, trained: range) -> _Sums:
         loss = self.token_loss(logits(hidden, matrix), labels)
         gradient = ops.cast(loss.gradient, hidden.dtype)
-        rows_gradient = ops.matmul(ops.transpose(gradient[:, trained.start : trained.stop]), hidden)
+        transposed = cpu_kernels.transposed if self.model.trains_on_cpu and trained else ops.transpose
+        rows_gradient = ops.matmul(transposed(gradient[:, trained.start : trained.stop]), hidden)
         figures = ops.stack([loss.value, *loss.totals])
         return _Sums(figures, ops.matmul(gradient, matrix), ops.cast(rows_gradient, "float32"))
 

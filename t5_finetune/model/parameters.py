@@ -27,6 +27,10 @@ class Parameter(NamedTuple):
         is_matrix = self.role in ("embedding", "output", *KERNEL_ROLES)
         return compute_dtype if is_matrix and not self.trainable else "float32"
 
+    def gradient_dtype(self, compute_dtype: str) -> str:
+        """What holds one pass's gradient with no further rounding that matters."""
+        return "float32" if self.role in ("norm", "position_bias") else compute_dtype
+
 
 def _sublayer(config: ModelConfig, sublayer: str) -> list[Parameter]:
     hidden, inner, ffn = config.hidden_dim, config.heads * config.head_dim, config.ffn_dim

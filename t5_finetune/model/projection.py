@@ -9,9 +9,11 @@ from t5_finetune.model.batch import Tensor, Weights
 from t5_finetune.model.config import ModelConfig
 from t5_finetune.model.float8 import float8_product
 
+Product = Callable[[Tensor, Tensor], Tensor]  # of [tokens, inputs] and [inputs, outputs]
+
 
 class Projection(NamedTuple):
-    """Kernels that share an input, such as query, key and value. Their outputs come side by side.
+    """Kernels that share an input, such as query, key and value.
 
     Trained kernels are cast in every step anyway, and are then joined so that they are multiplied as one. Frozen ones
     are used where they lie, since joining would keep a second copy of them all through a pass.
@@ -24,29 +26,37 @@ class Projection(NamedTuple):
 
     @classmethod
     def of(
-        cls, weights: Weights, names: Sequence[str], config: ModelConfig, dtype: str, frozen: Collection[str] = ()
+        cls, weights: Weights, names: Sequence[str], config: ModelConfig, dtype: str, apart: Collection[str] = ()
     ) -> "Projection":
+        """The kernels that are named in `apart` are not joined."""
         kernels = tuple(ops.cast(weights[name], dtype) for name in names)
         adapted = [name for name in names if f"{name}.lora_a" in weights]
         if config.adapter is None or not adapted:
-            is_joined = not any(name in frozen for name in names)
+            is_joined = not any(name in apart for name in names)
             return cls((ops.concatenate(kernels, axis=1),) if is_joined else kernels)
         scale = config.adapter.scale
         lora_a = ops.concatenate([ops.cast(weights[f"{name}.lora_a"], dtype) for name in adapted], axis=1)
         lora_b = [ops.cast(weights[f"{name}.lora_b"] * scale, dtype) if name in adapted else None for name in names]
         return cls(kernels, None, lora_a, tuple(lora_b))
 
-    def __call__(self, inputs: Tensor, lora_dropout: Callable[[Tensor], Tensor] | None = None) -> Tensor:
+    def __call__(
+        self,
+        inputs: Tensor,
+        count: int,
+        lora_dropout: Callable[[Tensor], Tensor] | None = None,
+        product: Product = ops.matmul,
+    ) -> list[Tensor]:
+        """The outputs of its `count` kernels."""
         if self.float8_norm is None:
-            outputs = [ops.matmul(inputs, kernel) for kernel in self.kernels]
+            outputs = [product(inputs, kernel) for kernel in self.kernels]
         else:
             outputs = [float8_product(inputs, self.float8_norm, kernel) for kernel in self.kernels]
         if self.lora_a is not None:
             adapted = [place for place, lora_b in enumerate(self.lora_b) if lora_b is not None]
-            narrow = ops.matmul(lora_dropout(inputs) if lora_dropout else inputs, self.lora_a)
+            narrow = product(lora_dropout(inputs) if lora_dropout else inputs, self.lora_a)
             for place, part in zip(adapted, ops.split(narrow, len(adapted), axis=-1), strict=True):
-                outputs[place] = outputs[place] + ops.matmul(part, self.lora_b[place])
-        return outputs[0] if len(outputs) == 1 else ops.concatenate(outputs, axis=-1)
+                outputs[place] = outputs[place] + product(part, self.lora_b[place])
+        return outputs if len(outputs) == count else ops.split(outputs[0], count, axis=-1)
 
 
 def logits(hidden: Tensor, output_matrix: Tensor) -> Tensor:

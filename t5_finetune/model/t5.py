@@ -6,16 +6,18 @@ from functools import partial
 from itertools import groupby
 from typing import NamedTuple
 
+import numpy as np
 from keras import ops, tree
 
-from t5_finetune.model.attention import Attention, AttentionDropout, attend
+from t5_finetune.model import cpu_kernels
+from t5_finetune.model.attention import Attention, attend
 from t5_finetune.model.batch import Grid, Side, Tensor, Weights
 from t5_finetune.model.config import ModelConfig
-from t5_finetune.model.dropout import seeds_at, token_dropout
+from t5_finetune.model.dropout import dropout, seeds_at, token_dropout
+from t5_finetune.model.fused_attention import FusedAttention
 from t5_finetune.model.grid import to_flat, to_grid
 from t5_finetune.model.layer import (
     CROSS_ATTENTION_SITE,
-    NO_DROPOUT,
     SELF_ATTENTION_SITE,
     SOURCE_LORA_SITE,
     Layer,
@@ -25,7 +27,7 @@ from t5_finetune.model.layer import (
     rms_norm,
 )
 from t5_finetune.model.position_bias import position_bias
-from t5_finetune.model.projection import Projection
+from t5_finetune.model.projection import Product
 from t5_finetune.model.remat import FlatFunction, Pullback, recomputed_stack
 
 # The sites of dropout within a stack. Layer i is site _FIRST_LAYER_SITE + i.
@@ -47,7 +49,7 @@ class _LayerInputs(NamedTuple):
 
     layer: Layer
     seeds: Tensor | None
-    source_seeds: Tensor | None  # for LoRA's dropout on the encoder's output
+    source_seeds: Tensor | None  # for the dropout on what is made of the encoder's output
 
     def kind(self) -> list:
         """Layers of one kind can share a trace. They differ where only some are frozen or have LoRA."""
@@ -76,12 +78,26 @@ class T5:
     remat: Pullback | None = None  # the engine's, if layers are to be recomputed in the backward pass
     frozen: frozenset[str] = frozenset()  # the weights that are not trained
     lora_dropout: float = 0.0
+    fused: FusedAttention | None = None
+    trains_on_cpu: bool = False
+
+    @property
+    def _is_fused(self) -> bool:
+        return self.fused is not None and self.fused.enabled
+
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, attention: Attention) -> Tensor:
+        if self.fused and self._is_fused:
+            return self.fused.attend(query, key, value, attention)
+        return (cpu_kernels.attend if self.trains_on_cpu else attend)(query, key, value, attention)
+
+    @property
+    def _product(self) -> Product:
+        return cpu_kernels.product if self.trains_on_cpu else ops.matmul
 
     def layers(self, weights: Weights, stack: str) -> list[Layer]:
         depth = self.config.layers(stack)
-        return [
-            layer_of(weights, stack, index, self.config, self.dtype, self.float8, self.frozen) for index in range(depth)
-        ]
+        apart = set(weights) if self.trains_on_cpu else self.frozen  # there, joining gradients costs more than it saves
+        return [layer_of(weights, stack, index, self.config, self.dtype, self.float8, apart) for index in range(depth)]
 
     def _new_rows(self, weights: Weights, name: str) -> tuple[Tensor | None, range]:
         """What training adds to the rows of new tokens in a frozen matrix, and their ids."""
@@ -130,20 +146,18 @@ class T5:
             hidden = hidden * self.config.hidden_dim**-0.5
         return ops.cast(hidden, self.dtype)
 
-    def _on_grid(self, projected: Tensor, parts: int, grid: Grid) -> list[Tensor]:
-        return [to_grid(part, grid, self.config.head_dim) for part in ops.split(projected, parts, axis=-1)]
+    def _on_grid(self, flat: Tensor, grid: Grid) -> Tensor:
+        return to_grid(flat, grid, self.config.head_dim)
 
-    def source_keys_and_values(
-        self, projection: Projection | None, encoded: Tensor, source: Grid, dropout: LayerDropout = NO_DROPOUT
-    ) -> list[Tensor]:
-        assert projection is not None, "only the decoder's layers attend to the source"
-        return self._on_grid(projection(encoded, dropout.for_lora(SOURCE_LORA_SITE)), 2, source)
+    def _dropped_values(self, values: Tensor, seeds: Tensor | None, site: int) -> Tensor:
+        """Attention's dropout as T5X has it: one draw for each key and head, which all queries share.
 
-    def _attention_dropout(self, seeds: Tensor, site: int, queries: Grid, keys: Grid) -> AttentionDropout | None:
+        That equals dropping the head's value at that key, so no attention kernel has to know of it.
+        """
         if not (self.dropout and self.config.attention_dropout):
-            return None
-        query_seeds = ops.take(seeds_at(seeds, site), ops.maximum(queries.token, 0))
-        return AttentionDropout(self.dropout, query_seeds, keys.position)
+            return values
+        heads = np.arange(values.shape[-1], dtype=np.int32) // self.config.head_dim
+        return dropout(values, seeds_at(seeds, site)[:, None], heads, self.dropout)
 
     def _layer(self, inputs: _LayerInputs, hidden: Tensor, context: _Context) -> Tensor:
         layer, seeds, source_seeds = inputs
@@ -152,28 +166,29 @@ class T5:
             length = grid.token.shape[1]
             bias = position_bias(layer.position_bias, length, length, self.config, bidirectional=source is None)
 
-        def attend_to_self(projected: Tensor) -> Tensor:
+        def attend_to_self(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
             if source is not None:  # padding follows the real tokens, so this hides it too
                 attention = Attention(causal=True)
             elif grid.example is not None:
                 attention = Attention(segments=grid.example)
             else:
-                attention = Attention(key_lengths=grid.lengths)
-            dropout = self._attention_dropout(seeds, SELF_ATTENTION_SITE, grid, grid)
-            query, key, value = self._on_grid(projected, 3, grid)
-            return to_flat(attend(query, key, value, attention._replace(bias=bias, dropout=dropout)), grid)
+                attention = Attention(key_lengths=grid.lengths, query_lengths=grid.lengths)
+            value = self._dropped_values(value, seeds, SELF_ATTENTION_SITE)
+            query, key, value = (self._on_grid(part, grid) for part in (query, key, value))
+            return to_flat(self._attend(query, key, value, attention._replace(bias=bias)), grid)
 
-        def attend_to_source(projected: Tensor) -> Tensor:
-            assert source is not None
-            dropout = self._attention_dropout(seeds, CROSS_ATTENTION_SITE, grid, source)
-            attention = Attention(key_lengths=source.lengths, bias=context.cross_bias, dropout=dropout)
-            (query,) = self._on_grid(projected, 1, grid)
-            source_dropout = LayerDropout(source_seeds, lora_rate=self.lora_dropout)
-            key, value = self.source_keys_and_values(layer.project_source, context.encoded, source, source_dropout)
-            return to_flat(attend(query, key, value, attention), grid)
+        def attend_to_source(query: Tensor) -> Tensor:
+            assert source is not None and layer.project_source is not None
+            lora_dropout = LayerDropout(source_seeds, lora_rate=self.lora_dropout).for_lora(SOURCE_LORA_SITE)
+            key, value = layer.project_source(context.encoded, 2, lora_dropout, self._product)
+            value = self._dropped_values(value, source_seeds, CROSS_ATTENTION_SITE)
+            query, key, value = self._on_grid(query, grid), self._on_grid(key, source), self._on_grid(value, source)
+            attention = Attention(key_lengths=source.lengths, bias=context.cross_bias, query_lengths=grid.lengths)
+            return to_flat(self._attend(query, key, value, attention), grid)
 
-        dropout = LayerDropout(seeds, self.dropout, self.lora_dropout)
-        return apply_layer(layer, hidden, attend_to_self, attend_to_source, self.config, self.dtype, dropout)
+        layer_dropout = LayerDropout(seeds, self.dropout, self.lora_dropout)
+        functions = attend_to_self, attend_to_source
+        return apply_layer(layer, hidden, *functions, self.config, self.dtype, layer_dropout, self._product)
 
     def _flat_layer(self, structure: tuple, tensors: list[Tensor]) -> Tensor:
         """Tracing once and remat both need a layer as a function of a flat list of tensors."""
@@ -192,11 +207,11 @@ class T5:
     def _stack(
         self, weights: Weights, stack: str, embedded: Tensor, side: Side, context: _Context, source: Side | None = None
     ) -> Tensor:
-        seeds = side.dropout_seeds
+        seeds, drops = side.dropout_seeds, self.dropout or self.lora_dropout
         hidden, layers = token_dropout(embedded, seeds, _EMBEDDING_SITE, self.dropout), []
         for site, layer in enumerate(self.layers(weights, stack), _FIRST_LAYER_SITE):
-            layer_seeds = seeds_at(seeds, site) if self.dropout or self.lora_dropout else None
-            source_seeds = seeds_at(source.dropout_seeds, site) if source and self.lora_dropout else None
+            layer_seeds = seeds_at(seeds, site) if drops else None
+            source_seeds = seeds_at(source.dropout_seeds, site) if source and drops else None
             layers.append(_LayerInputs(layer, layer_seeds, source_seeds))
         for _, like_layers in groupby(layers, _LayerInputs.kind):
             hidden = self._like_layers(list(like_layers), hidden, context)
@@ -204,7 +219,8 @@ class T5:
 
     def encode(self, weights: Weights, embedded: Tensor, source: Side) -> Tensor:
         length = source.grid.token.shape[1]
-        context = _Context(source.packed or source.grid, self.stack_bias(weights, "encoder", length, length))
+        grid = source.grid if self._is_fused else source.packed or source.grid  # the fused kernel skips padding
+        context = _Context(grid, self.stack_bias(weights, "encoder", length, length))
         return self._stack(weights, "encoder", embedded, source, context)
 
     def decode(self, weights: Weights, embedded: Tensor, target: Side, encoded: Tensor, source: Side) -> Tensor:

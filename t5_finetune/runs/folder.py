@@ -130,8 +130,7 @@ class RunFolder:
         self.lines = [line for line in self.read_metrics() if line["step"] <= step]
         replace_text(self._metrics, "".join(json.dumps(line) + "\n" for line in self.lines))
 
-    def log(self, line: Line) -> None:
-        self.lines.append(line)
+    def write_line(self, line: Line) -> None:
         with self._metrics.open("a", encoding="utf-8") as file:
             file.write(json.dumps(line, allow_nan=False) + "\n")
 

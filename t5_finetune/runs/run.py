@@ -25,6 +25,7 @@ from t5_finetune.settings.running import Running
 from t5_finetune.signals import stop_afterwards, stop_at_once
 from t5_finetune.training.result import InputFailed, Result
 from t5_finetune.weights.checkpoint import Checkpoint
+from t5_finetune.workers import InOrder
 
 if TYPE_CHECKING:
     from t5_finetune.training.keras_model import T5Model
@@ -49,6 +50,9 @@ class Run:
         self.total = min(filter(None, limits), default=None)
         self._saved = self._reported = time.monotonic()
         self._mark = time.perf_counter()
+        # Training goes on while files are written. They keep their order, so a kill leaves what it would have left
+        # a moment earlier without the thread.
+        self._writer = InOrder()
 
     def _fraction_done(self, step: int, epochs: float) -> float:
         settings = self.settings
@@ -89,8 +93,10 @@ class Run:
 
     def _log(self, figures: dict[str, Any]) -> None:
         progress = self.progress
-        self.folder.log({"step": progress.step, "epoch": round(progress.epochs, 4), **figures})
-        self._board.add(self.folder.lines[-1:])
+        line = {"step": progress.step, "epoch": round(progress.epochs, 4), **figures}
+        self.folder.lines.append(line)
+        self._writer.submit(self.folder.write_line, line)
+        self._writer.submit(self._board.add, [line])
 
     def _account(self, result: Result, first: bool) -> None:
         self._spend("starting and compiling" if first else "compute")
@@ -101,7 +107,11 @@ class Run:
     @contextmanager
     def _writing(self) -> Iterator[None]:
         try:
-            yield
+            try:
+                yield
+            finally:
+                with stop_afterwards():
+                    self._writer.wait()
         except OSError as error:
             kept = f"The checkpoint in {self.folder.last} is whole; the" if self.folder.last.exists() else "The"
             raise UserError(
@@ -110,18 +120,22 @@ class Run:
             ) from error
 
     def _checkpoint(self) -> Checkpoint:
+        """A copy of the trained weights. It waits for earlier writes, so that copies do not pile up."""
         model = self._model
+        self._writer.wait()
         if model.frozen and not self.folder.frozen:
             self.folder.save_frozen(model.tensors(model.frozen))
         return model.checkpoint(trained_only=True)
 
-    def _save(self) -> None:
-        state = {name: variable.numpy() for name, variable in self._model.optimizer.state.items()}
-        self.folder.save_last(self._checkpoint(), state, asdict(self.progress))
+    def _save(self) -> Checkpoint:
+        checkpoint = self._checkpoint()
+        self._writer.submit(self.folder.save_last, checkpoint, self._model.optimizer_state(), asdict(self.progress))
         self._saved = time.monotonic()
         self._spend("saving")
+        return checkpoint
 
-    def _validate(self) -> None:
+    def _validate(self, saved: Checkpoint | None = None) -> None:
+        """`saved` is the copy of this step's weights, if one has been made."""
         folder, step = self.folder, self.progress.step
         found = self.validation.assess(self._model, self.settings.batch_size)
         if not math.isfinite(found.figures["loss"]):
@@ -136,21 +150,25 @@ class Run:
         is_best = leader is not None and leader["step"] == step
         # The line comes last: a run that dies before it validates again.
         if is_best:
-            folder.save_best(self._checkpoint())
+            self._writer.submit(folder.save_best, saved or self._checkpoint())
         if found.rows:
-            replace_text(folder.predictions if step else folder.first_predictions, json_lines(found.rows))
+            path = folder.predictions if step else folder.first_predictions
+            self._writer.submit(replace_text, path, json_lines(found.rows))
         if found.rows and is_best:
-            replace_text(folder.best_predictions, json_lines(found.rows))
+            self._writer.submit(replace_text, folder.best_predictions, json_lines(found.rows))
         self._log(line)
         described = describe(found.figures, "  best" if is_best else "")
         say(f"Step {step:,}, epoch {self.progress.epochs:.3g}: validation {described}")
         self._spend("saving")
-        self.report()
+        self._report_later()
 
     def report(self) -> None:
-        write_report(self.folder, self.settings.best_by, self.validation.tasks, self.about, self.progress.seconds)
+        seconds = dict(self.progress.seconds)
+        write_report(self.folder, self.settings.best_by, self.validation.tasks, self.about, seconds)
+
+    def _report_later(self) -> None:
+        self._writer.submit(self.report)
         self._reported = time.monotonic()
-        self._spend("saving")
 
     def _saves_after(self, step: int, update: Update, signals: list[int]) -> bool:
         settings = self.settings
@@ -169,20 +187,21 @@ class Run:
                 step, update = result.step, result.update
                 self._account(result, step == first_step)
                 bar.show(min(self._fraction_done(step, update.epochs), 1.0), progress.figures())
-                validate = self._validates_after(step, update)
+                validate, saved = self._validates_after(step, update), None
                 if result.paused and saves_after(step, update):
                     progress.validation_due = validate
-                    self._save()
+                    saved = self._save()
                     if signals:
+                        self._writer.wait()
                         say(f"Saved step {step:,}. The same command goes on from there.")
                         return
                 if validate:
                     with stop_at_once():
-                        self._validate()
+                        self._validate(saved)
                     if self._verdict():
                         return
                 elif time.monotonic() - self._reported > _REPORT_SECONDS:
-                    self.report()
+                    self._report_later()
 
     def _verdict(self) -> bool:
         """Whether the run ends here. In a cluster, all go by the chief's word."""

@@ -58,6 +58,9 @@ class Memory(Settings):
     remat: bool = option(False, "recompute each layer in the backward pass instead of storing its activations")
     shard: bool = option(False, "divide optimizer state among a machine's replicas; on JAX, weights and gradients too")
     offload: bool = option(False, "keep optimizer state in host memory, and compute the update there")
+    attention: Literal["auto", "plain"] = option(
+        "auto", "auto trains with cuDNN's fused kernel where a check on the card finds it right; plain never does"
+    )
 
 
 class Recipe(Settings):

@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from t5_finetune.engines import start_engine
 from t5_finetune.engines.base import Engine
 from t5_finetune.settings.keywords import naming_keywords
@@ -16,12 +18,16 @@ if TYPE_CHECKING:
 
 
 def place(
-    checkpoint: Checkpoint, engine: Engine, settings: Building | Predicting, optimizer_state: Tensors | None = None
+    checkpoint: Checkpoint,
+    engine: Engine,
+    settings: Building | Predicting,
+    optimizer_state: Tensors | None = None,
+    is_used: np.ndarray | None = None,
 ) -> "T5Model":
     """The checkpoint on the engine's devices; compiled for training if the settings hold a recipe."""
     from t5_finetune.training.keras_model import T5Model
 
-    return T5Model.on_devices(checkpoint, engine, settings, optimizer_state)
+    return T5Model.on_devices(checkpoint, engine, settings, optimizer_state, is_used)
 
 
 def _open(

@@ -22,6 +22,7 @@ from t5_finetune.errors import UserError
 from t5_finetune.feed.generator import DataGenerator
 from t5_finetune.files import new_folder, replacing_folder
 from t5_finetune.model.batch import Tensor
+from t5_finetune.model.fused_attention import FusedAttention
 from t5_finetune.model.loss import cross_entropy
 from t5_finetune.model.objective import Objective
 from t5_finetune.model.parameters import parameters_of
@@ -37,6 +38,7 @@ from t5_finetune.training.memory import MemoryNeeds
 from t5_finetune.training.optimizers import OPTIMIZERS, Optimizer, holding
 from t5_finetune.training.originals import Originals
 from t5_finetune.training.trainer import Trainer
+from t5_finetune.training.used_rows import UsedRows, rows_to_train, with_state_of_rows
 from t5_finetune.training.user_data import UserData, as_texts, generator_of, split_off, zipped
 from t5_finetune.weights import keras_file, native
 from t5_finetune.weights.adapter import ready_to_train
@@ -70,6 +72,7 @@ class T5Model(keras.Model):
         model = T5(self.config, dtype, trace_once=self.engine.trace_once, frozen=self.frozen)
         self.predictor = Predictor(self.engine, model, self.named_weights)
         self._trainer: Trainer | None = None
+        self._used_rows: UsedRows | None = None
 
     @classmethod
     def on_devices(
@@ -78,10 +81,12 @@ class T5Model(keras.Model):
         engine: Engine,
         settings: Building | Predicting,
         optimizer_state: Tensors | None = None,
+        is_used: np.ndarray | None = None,
     ) -> "T5Model":
         """A model that cannot fit is refused before anything is allocated.
 
         With an `optimizer_state`, even an empty one, training goes on with the checkpoint's adapter as it is.
+        `is_used` says for each token whether the training data has it, if all of that data is known.
         """
         training = isinstance(settings, Building)
         if settings.precision == "float8" and not training:
@@ -95,7 +100,9 @@ class T5Model(keras.Model):
             checkpoint = ready_to_train(checkpoint, all_settings)
         config = checkpoint.config
         parameters = parameters_to_train(all_settings, config) if training else parameters_of(config)
-        needs = MemoryNeeds(engine, config, parameters, all_settings, dtype, engine.free_bytes())
+        ids = rows_to_train(is_used, config, parameters, all_settings)
+        used_rows = None if ids is None else len(ids)
+        needs = MemoryNeeds(engine, config, parameters, all_settings, dtype, engine.free_bytes(), used_rows)
         if training:
             needs.check_for_training(checkpoint.input.max_source_length)
         else:
@@ -105,15 +112,18 @@ class T5Model(keras.Model):
                 engine.reserve_memory()
             with engine.scope():
                 model = cls(checkpoint, needs)
+            if ids is not None:
+                rows = checkpoint.tensors["embedding"][ids]
+                model._used_rows = UsedRows(engine, model.named_weights["embedding"], ids, rows)
             if training:
-                model._make_optimizer(optimizer_state or {})
+                model._make_optimizer(with_state_of_rows(optimizer_state or {}, ids, config.vocab_size))
         return model
 
     def _make_optimizer(self, saved: Tensors) -> None:
         engine, settings = self.engine, self.settings
         with engine.scope():
             kind = OPTIMIZERS[settings.optimizer]
-            optimizer = kind(Recipe.of(settings), self.config, self._needs.parameters, engine.trace_once)
+            optimizer = kind(Recipe.of(settings), self.config, self._needs.step_parameters, engine.trace_once)
             self.compile(optimizer)
             for name in {"iterations", "learning_rate"} & set(saved):
                 optimizer.state[name].assign(saved[name])
@@ -165,6 +175,8 @@ class T5Model(keras.Model):
         self._follow_trainable()
         if self._trainer is None:
             engine, settings = self.engine, self.settings
+            can_fuse = engine.on_gpu and engine.has_bfloat16 and self.compute_dtype == "bfloat16"
+            can_fuse = can_fuse and settings.attention == "auto"
             model = T5(
                 self.config,
                 self.compute_dtype,
@@ -174,10 +186,12 @@ class T5Model(keras.Model):
                 remat=engine.pullback if settings.remat else None,
                 frozen=self.frozen,
                 lora_dropout=settings.lora_dropout,
+                fused=FusedAttention(engine.custom_call) if can_fuse else None,
+                trains_on_cpu=not engine.on_gpu,
             )
             objective = Objective(model, partial(cross_entropy, label_smoothing=settings.label_smoothing))
             with engine.reporting_memory():
-                self._trainer = Trainer(objective, self.named_weights, self.optimizer, self._needs)
+                self._trainer = Trainer(objective, self.named_weights, self.optimizer, self._needs, self._used_rows)
         return self._trainer
 
     def _adopt_settings_of(self, generator: DataGenerator, max_unknown: float) -> None:
@@ -300,6 +314,11 @@ class T5Model(keras.Model):
     def checkpoint(self, trained_only: bool = False) -> Checkpoint:
         names = set(self.named_weights) - (self.frozen if trained_only else set())
         return replace(self._without_weights(), tensors=self.tensors(names))
+
+    def optimizer_state(self) -> Tensors:
+        """As `on_devices` takes it."""
+        state = {name: variable.numpy() for name, variable in self.optimizer.state.items()}
+        return state | (self._used_rows.saved_state if self._used_rows else {})
 
     def save_own_variables(self, store: MutableMapping[str, np.ndarray]) -> None:
         """Keras's own order depends on what is frozen. Ours is that of `parameters_of`, and all is float32."""

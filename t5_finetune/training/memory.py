@@ -19,6 +19,7 @@ from t5_finetune.model.tuning import kernels_to_adapt, parameters_to_train
 from t5_finetune.settings.base import flag
 from t5_finetune.settings.training import Building
 from t5_finetune.training.optimizers import OPTIMIZERS
+from t5_finetune.training.used_rows import WHOLE
 
 # Bytes for each value that a pass keeps for its backward half, fitted to XLA's figures for GPUs. The CPU's is fitted
 # to the peaks of whole runs, since the kernel kills a process that takes too much.
@@ -54,16 +55,35 @@ class MemoryNeeds:
     settings: Building
     dtype: str
     capacities: list[int]  # what each replica had free before the model came
+    used_rows: int | None = None  # of the embedding, if only those are trained
+    fused_attention: bool = False
+    sums_dtype: str = "float32"
+
+    def with_passes(self, passes: int) -> "MemoryNeeds":
+        """A lone pass's gradients are kept and all-reduced as they were computed. Longer sums need float32."""
+        is_narrow = passes == 1 and not self.settings.shard  # which sends weights through the sums
+        return replace(self, sums_dtype=self.dtype if is_narrow else "float32")
+
+    @property
+    def step_parameters(self) -> Mapping[str, Parameter]:
+        """As the step and the optimizer see them."""
+        if self.used_rows is None:
+            return self.parameters
+        return {**self.parameters, "embedding": Parameter((self.used_rows, self.config.hidden_dim), "embedding")}
 
     def held_bytes(self) -> list[int]:
         """On each replica: weights, gradient sums and optimizer state."""
         footprints, optimizer = {}, OPTIMIZERS[self.settings.optimizer]
-        for name, parameter in self.parameters.items():
+        if self.used_rows is not None:
+            whole = self.parameters["embedding"]
+            footprints[WHOLE] = Footprint(whole.shape, 4 * whole.size, gradient=0, state=0)
+        for name, parameter in self.step_parameters.items():
             weight = parameter.size * _ITEM_BYTES[parameter.stored_dtype(self.dtype)]
             footprints[name] = Footprint(parameter.shape, weight, gradient=0, state=0)
             if parameter.trainable:
                 state = sum(map(math.prod, optimizer.slot_shapes(parameter, self.config).values()))
-                footprints[name] = Footprint(parameter.shape, weight, 4 * parameter.size, 4 * state)
+                gradient = parameter.size * _ITEM_BYTES[parameter.gradient_dtype(self.sums_dtype)]
+                footprints[name] = Footprint(parameter.shape, weight, gradient, 4 * state)
         return self.engine.will_hold(footprints, self.settings)
 
     def room(self) -> int:
@@ -74,6 +94,8 @@ class MemoryNeeds:
         config, remat = self.config, self.settings.remat
         source, target = shape.source_length, shape.target_length
         scores = config.heads * (shape.packed_rows * source**2 + shape.rows * target * (2 * source + target))
+        if self.fused_attention:  # it keeps no scores, but its inputs and output on the padded grid
+            scores = 2 * config.heads * config.head_dim * shape.rows * (source + target)
         dense = (shape.source_tokens + shape.target_tokens) * (4 * config.ffn_dim + 8 * config.hidden_dim)
         depth = config.encoder_layers + config.decoder_layers
         if not self.engine.on_gpu:
@@ -89,6 +111,8 @@ class MemoryNeeds:
 
     def _would_fit(self, changes: dict[str, Any], shape: Shape, correction: float) -> bool:
         changed = replace(self, settings=self.settings.model_copy(update=changes))
+        if changes.get("optimizer") == "adafactor" or "lora_rank" in changes:
+            changed = replace(changed, used_rows=None)
         if rank := changes.get("lora_rank"):
             adapter = Adapter(rank=rank, kernels=kernels_to_adapt(changed.settings, self.config))
             config = self.config.changed(adapter=adapter)

@@ -26,24 +26,30 @@ def plan_passes(workload: Workload, needs: MemoryNeeds, stepper: Stepper) -> Pla
     """With as few passes as fit, or as many as the user asked for. If one example is too much, say what would do."""
     engine, asked = needs.engine, needs.settings.accumulate
     replicas = len(engine.devices) * (engine.cluster.size if engine.cluster else 1)
-    shapes = _number_of_shapes(workload.steps, engine.on_gpu)
+    shapes = 1 if workload.is_balanced else _number_of_shapes(workload.steps, engine.on_gpu)
     examples = -(-workload.batch_size // replicas)
-    room = needs.room() if engine.on_gpu else min(engine.free_bytes())
+    free_bytes = min(engine.free_bytes())
     correction = 1.0  # how far the guess has proved too low
 
     def planner_for(passes: int) -> Planner:
-        return Planner(workload.lengths, workload.batch_size, replicas, passes, shapes, workload.longest)
+        lengths, batch_size, _, longest, is_balanced = workload
+        return Planner(lengths, batch_size, replicas, passes, shapes, longest, is_balanced)
+
+    def room(planner: Planner) -> int:
+        return needs.with_passes(planner.accumulate).room() if engine.on_gpu else free_bytes
 
     def seems_to_fit(planner: Planner) -> bool:
-        return needs.pass_bytes(planner.shapes[-1]) * correction <= room
+        return needs.pass_bytes(planner.shapes[-1]) * correction <= room(planner)
 
     def fits(planner: Planner) -> bool:
         nonlocal correction
         try:
+            stepper.hold_sums_in(needs.with_passes(planner.accumulate).sums_dtype)
             if engine.on_gpu:  # the CPU has no failure that could be survived
                 stepper.check_memory([empty_batch(shape, needs.config) for shape in reversed(planner.shapes)])
         except OutOfMemory as error:
-            correction = max(correction, max(error.needed or 0, 1.05 * room) / needs.pass_bytes(planner.shapes[-1]))
+            needed = max(error.needed or 0, 1.05 * room(planner))
+            correction = max(correction, needed / needs.pass_bytes(planner.shapes[-1]))
             return False
         return True
 
@@ -53,12 +59,12 @@ def plan_passes(workload: Workload, needs: MemoryNeeds, stepper: Stepper) -> Pla
             break
     else:
         if asked and asked < examples:
-            needed = gigabytes(needs.pass_bytes(planner.shapes[-1]) * correction)
+            needed, left = gigabytes(needs.pass_bytes(planner.shapes[-1]) * correction), gigabytes(room(planner))
             for passes in _numbers_of_passes(examples, asked + 1):
                 if seems_to_fit(planner := planner_for(passes)):
                     raise OutOfMemory(
                         f"With --accumulate {asked}, a pass takes about {needed} of memory, and the fullest device "
-                        f"has {gigabytes(room)} beside the model. Leave that out, or give --accumulate {passes}."
+                        f"has {left} beside the model. Leave that out, or give --accumulate {passes}."
                     )
         raise needs.refusal(planner.shapes[-1], correction)
     if engine.cluster:  # all workers must deal examples in the same way

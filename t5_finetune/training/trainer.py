@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -18,10 +19,12 @@ from t5_finetune.feed.updates import Update
 from t5_finetune.machine.hardware import float8_products
 from t5_finetune.model.batch import Batch, Tensor
 from t5_finetune.model.objective import Objective
+from t5_finetune.training.attention_check import use_fused_attention
 from t5_finetune.training.memory import MemoryNeeds, gigabytes
 from t5_finetune.training.optimizers import Optimizer, schedule_factor
 from t5_finetune.training.plan import plan_passes
 from t5_finetune.training.result import InputFailed, Metrics, Result
+from t5_finetune.training.used_rows import UsedRows
 from t5_finetune.workers import prefetch
 
 _PATIENCE = 10  # updates in a row that are not finite
@@ -44,18 +47,35 @@ class Trainer:
 
     planner: Planner
 
-    def __init__(self, objective: Objective, weights: Variables, optimizer: Optimizer, needs: MemoryNeeds) -> None:
+    def __init__(
+        self,
+        objective: Objective,
+        weights: Variables,
+        optimizer: Optimizer,
+        needs: MemoryNeeds,
+        used_rows: UsedRows | None = None,
+    ) -> None:
         self._model, self._optimizer, self._needs = objective.model, optimizer, needs
         self._engine = engine = needs.engine
-        self.stepper = engine.stepper(objective, optimizer, weights, needs.settings)
+        self._used_rows = used_rows
+        if used_rows:
+            weights = used_rows.in_place_of_embedding(weights)
+        sums_dtype = needs.with_passes(needs.settings.accumulate or 1).sums_dtype
+        self.stepper = engine.stepper(objective, optimizer, weights, needs.settings, sums_dtype)
         self._workers, self._worker = (engine.cluster.size, engine.cluster.index) if engine.cluster else (1, 0)
         self._transfer_seconds: float | None = None
+        self._tried_fusing = False
         self._bad_steps: list[int] = []
 
     def plan(self, workload: Workload) -> None:
         """Choose the shapes, with as much accumulation as they need to fit. Raises OutOfMemory if nothing does."""
-        engine = self._engine
+        engine, fused = self._engine, self._model.fused
+        if fused and not self._tried_fusing:
+            lengths = (round_up(most, 4) for most in np.maximum(workload.lengths.max(axis=0), workload.longest))
+            fused.enabled, self._tried_fusing = use_fused_attention(engine, self._model.config, *lengths), True
+            self._needs = replace(self._needs, fused_attention=fused.enabled)
         self._workload, self.planner = workload, plan_passes(workload, self._needs, self.stepper)
+        self._needs = self._needs.with_passes(self.planner.accumulate)
         if self.planner.accumulate > 1:
             say(f"Each update is accumulated over {self.planner.accumulate} passes.")
         if self._model.float8:
@@ -79,7 +99,8 @@ class Trainer:
         if not planner.holds(lengths_of(update.examples)):
             return None
         replicas = slice(self._worker, None, self._workers)
-        return planner.batches(update.examples, self._model.config, seed, step, replicas)
+        passes = planner.batches(update.examples, self._model.config, seed, step, replicas)
+        return [list(map(self._used_rows.renumbered, batches)) for batches in passes] if self._used_rows else passes
 
     def _prepare(self, updates: Iterable[Update], first_step: int) -> Iterator[tuple[Update, Passes | None]]:
         try:
@@ -127,6 +148,8 @@ class Trainer:
             except InputFailed:
                 if previous:
                     yield self._finish(previous, paused=False)
+                if self._used_rows:
+                    self._used_rows.write_back()
                 raise
         if previous:
             yield self._finish(previous, paused=True)
@@ -145,6 +168,10 @@ class Trainer:
             moves = len(started.tokens) * self._workers > 1 or self._needs.settings.offload
             self._transfer_seconds = self.stepper.transfer_seconds() if moves else 0.0
         self._check_finite(started.step, metrics)
+        if self._used_rows and metrics.finite:
+            self._used_rows.decay(metrics.learning_rate * self._optimizer.recipe.weight_decay)
+        if self._used_rows and paused:
+            self._used_rows.write_back()
         other_seconds = {"input": started.waited, "transfer": self._transfer_seconds}
         return Result(started.step, started.update, metrics, started.tokens, seconds, other_seconds, paused)
 
@@ -153,6 +180,8 @@ class Trainer:
         how = "mixed_bfloat16" if model.dtype == "bfloat16" else model.dtype
         if model.float8:
             how += " with float8"
+        if self._needs.fused_attention:
+            how += ", with fused attention"
         if self._workers > 1:
             how += f", as worker {self._worker} of {self._workers}"
         parts = (

@@ -70,7 +70,7 @@ def updates_allocate_little_and_hold_what_was_reckoned():
         assert counter("all_reduce_elements") - reduced > 2 * 51_200_000
         peak, kept = extra_megabytes(model, lambda trainer=trainer: trainer.stepper.apply(1.0))
         assert peak < most and kept < 0.1, (values, peak, kept)
-        in_use, reckoned = model.engine.replicas.memory_in_use("current"), model._needs.held_bytes()
+        in_use, reckoned = model.engine.replicas.memory_in_use("current"), trainer._needs.held_bytes()
         np.testing.assert_allclose(in_use, reckoned, rtol=0.01, err_msg=str(values))
         del model, trainer
         gc.collect()
