@@ -1,5 +1,6 @@
 """The t5-finetune command."""
 
+import gc
 import io
 import json
 import os
@@ -94,4 +95,6 @@ def run(arguments: Sequence[str]) -> int:
 def main(command: str | None = None) -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
+    # Importing and tracing make millions of objects that stay. At the default, collecting takes seconds of a start.
+    gc.set_threshold(50_000, 20, 100)
     sys.exit(run([command, *sys.argv[1:]] if command else sys.argv[1:]))

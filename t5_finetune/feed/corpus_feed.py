@@ -103,6 +103,7 @@ class CorpusFeed:
         self.validation: list[Example] = []
         self.figures = self._hold_out()
         self.lengths = lengths_of(self.validation)
+        self.is_balanced = False
         self.longest = objective.encoder.limits
 
     def _hold_out(self) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from t5_finetune.feed.balance import balanced
 from t5_finetune.feed.encoded import EncodedPairs
 from t5_finetune.feed.examples import Example
 from t5_finetune.feed.generator import epoch_order
@@ -21,6 +22,7 @@ class Feed(Protocol):
     lengths: np.ndarray  # [examples, 2] of the data or of a sample, for planning shapes
     longest: tuple[int, int]
     steps_per_epoch: int | None
+    is_balanced: bool
 
     def updates(self, position: Any) -> Iterator[Update]:
         """Without end. A position of None is the beginning."""
@@ -39,10 +41,14 @@ class Ingredient(NamedTuple):
 
 
 class PairFeed:
-    """The chosen rows of tokenized files, shuffled together. One file of weight 1 comes in the generator's order."""
+    """The chosen rows of tokenized files, shuffled together.
 
-    def __init__(self, mix: Sequence[Ingredient], batch_size: int, seed: int) -> None:
+    Unless updates are balanced, one file of weight 1 comes in the generator's order.
+    """
+
+    def __init__(self, mix: Sequence[Ingredient], batch_size: int, seed: int, is_balanced: bool = False) -> None:
         self._mix, self._batch_size, self._seed = mix, batch_size, seed
+        self.is_balanced = is_balanced
         self._starts = np.cumsum([0, *(len(part.pairs) for part in mix)])
         self._size = sum(part.per_epoch for part in mix)
         self.lengths = np.concatenate([part.pairs.lengths[self._rows(part, 0)] for part in mix])
@@ -69,6 +75,10 @@ class PairFeed:
             ]
             order = np.concatenate(rows)[epoch_order(self._size, self._seed, epoch)]
             del rows
+            if self.is_balanced:
+                tokens = np.concatenate([part.pairs.lengths.sum(axis=1, dtype=np.int32) for part in self._mix])
+                order = order[balanced(tokens[order], self._batch_size)]
+                del tokens
             for start in range(first if epoch == first_epoch else 0, self._size, self._batch_size):
                 end = min(start + self._batch_size, self._size)
                 examples = [self._example(index) for index in order[start:end]]

@@ -217,7 +217,7 @@ def _run(
     if session.checkpoint and saved and decoding != saved[1]:
         say("The decoding settings have changed. Earlier validations, and best/ for now, keep the old ones.")
     plan = Plan(
-        PairFeed(mix, settings.batch_size, settings.seed),
+        PairFeed(mix, settings.batch_size, settings.seed, settings.balance_batches),
         Validation(tasks, settings.variant, settings.scorer),
         _input(settings, training, longest_target),
         decoding,

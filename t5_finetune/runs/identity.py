@@ -27,7 +27,7 @@ Training = Finetune | Pretrain
 DEFAULT_HOME = Path("checkpoints")
 ORIGINS = ("model", "tokenizer")
 # For a setting whose default is not what runs did before it existed.
-BEFORE_IT_EXISTED: dict[str, Any] = {"add_characters": False}
+BEFORE_IT_EXISTED: dict[str, Any] = {"add_characters": False, "balance_batches": False}
 # These may change when a run resumes. What data a run reads is known by its fingerprints.
 _FREE = {
     *(name for group in (Devices, Memory, Decoding, Reading, Running) for name in group.model_fields),

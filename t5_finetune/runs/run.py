@@ -216,7 +216,7 @@ class Run:
         feed, batch_size = self.feed, self.settings.batch_size
         if feed.steps_per_epoch == 1:  # so an update is the whole data
             batch_size = len(feed.lengths)
-        self._trainer.plan(Workload(feed.lengths, batch_size, self.total, feed.longest))
+        self._trainer.plan(Workload(feed.lengths, batch_size, self.total, feed.longest, feed.is_balanced))
 
     def follow(self, model: "T5Model") -> None:
         """Train as a worker other than the chief: the same updates, and nothing written."""

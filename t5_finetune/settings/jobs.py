@@ -47,6 +47,7 @@ class Finetune(Running, Lengths, NewTokens, Building, Reading, Decoding):
     test_source_column: str | None = option(None, "--source-column for --test alone")
     test_target_column: list[str] = option([], "--target-column for --test alone")
     keep_column: list[str] = option([], _KEEP)
+    balance_batches: bool = option(True, "shuffle so that all updates have about as many tokens, which saves padding")
     scorer: Scorer | None = option(None, _SCORER, **PYTHON_ONLY)
     variant: Variant = option("auto", _VARIANT)
     max_length: int = option(64, "the most tokens to generate (default: the longest training target)", ge=1, le=32768)

@@ -97,19 +97,23 @@ class Optimizer(keras.optimizers.Optimizer):
         """What `direction` needs to know of the update's number, such as Adam's bias corrections."""
         raise NotImplementedError
 
-    def direction(
-        self, weight: Tensor, gradient: Tensor, slots: Tensors, step_terms: list[Tensor]
-    ) -> tuple[Tensor, Tensors]:
-        """What to subtract from the weight at a rate of 1, and the new slots."""
+    def next_slots(self, gradient: Tensor, slots: Tensors, step_terms: list[Tensor]) -> Tensors:
+        raise NotImplementedError
+
+    def direction(self, weight: Tensor, gradient: Tensor, slots: Tensors, step_terms: list[Tensor]) -> Tensor:
+        """What to subtract from the weight at a rate of 1. `slots` are the next ones."""
         raise NotImplementedError
 
     def _update_weight(
         self, role: Role, weight: Tensor, gradient: Tensor, slots: Tensors, scalars: _Scalars
     ) -> tuple[Tensor, Tensors]:
-        direction, new_slots = self.direction(weight, gradient * scalars.gradient_scale, slots, scalars.step_terms)
+        gradient = gradient * scalars.gradient_scale
+        new_slots = self.next_slots(gradient, slots, scalars.step_terms)
+        # The direction reads the slots as they are stored. If it read the old ones, XLA would first copy them.
+        new_slots = {slot: ops.where(scalars.finite, new_slots[slot], old) for slot, old in slots.items()}
+        direction = self.direction(weight, gradient, new_slots, scalars.step_terms)
         if self.recipe.weight_decay and role not in _UNDECAYED:
             direction = direction + self.recipe.weight_decay * weight
-        new_slots = {slot: ops.where(scalars.finite, new_slots[slot], old) for slot, old in slots.items()}
         return ops.where(scalars.finite, weight - scalars.rate * direction, weight), new_slots
 
     def update(
@@ -157,14 +161,14 @@ class AdamW(Optimizer):
         """The second moment in a shape that broadcasts to the weight's."""
         return square
 
-    def direction(
-        self, weight: Tensor, gradient: Tensor, slots: Tensors, step_terms: list[Tensor]
-    ) -> tuple[Tensor, Tensors]:
-        mean = 0.9 * slots["mean"] + 0.1 * gradient
+    def next_slots(self, gradient: Tensor, slots: Tensors, step_terms: list[Tensor]) -> Tensors:
         square = 0.999 * slots["square"] + 0.001 * self.mean_squares(gradient, tuple(slots["square"].shape))
+        return {"mean": 0.9 * slots["mean"] + 0.1 * gradient, "square": square}
+
+    def direction(self, weight: Tensor, gradient: Tensor, slots: Tensors, step_terms: list[Tensor]) -> Tensor:
         mean_correction, square_correction = step_terms
-        root = ops.sqrt(square * (1 / square_correction)) + 1e-8
-        return mean * (1 / mean_correction) / self.over_elements(root, weight.shape), {"mean": mean, "square": square}
+        root = ops.sqrt(slots["square"] * (1 / square_correction)) + 1e-8
+        return slots["mean"] * (1 / mean_correction) / self.over_elements(root, weight.shape)
 
 
 class AdamMini(AdamW):
@@ -207,9 +211,7 @@ class Adafactor(Optimizer):
     def step_terms(self, step: Tensor) -> list[Tensor]:
         return [ops.power(step, -0.8)]
 
-    def direction(
-        self, weight: Tensor, gradient: Tensor, slots: Tensors, step_terms: list[Tensor]
-    ) -> tuple[Tensor, Tensors]:
+    def next_slots(self, gradient: Tensor, slots: Tensors, step_terms: list[Tensor]) -> Tensors:
         (mixing_rate,) = step_terms
         squares = gradient * gradient + 1e-30
         means = {"square": squares}
@@ -218,12 +220,14 @@ class Adafactor(Optimizer):
                 "rows": ops.mean(squares, axis=1, keepdims=True),
                 "columns": ops.mean(squares, axis=0, keepdims=True),
             }
-        new = {slot: (1 - mixing_rate) * old + mixing_rate * means[slot] for slot, old in slots.items()}
+        return {slot: (1 - mixing_rate) * old + mixing_rate * means[slot] for slot, old in slots.items()}
+
+    def direction(self, weight: Tensor, gradient: Tensor, slots: Tensors, step_terms: list[Tensor]) -> Tensor:
         if "rows" in slots:
-            direction = gradient * ops.rsqrt(new["rows"] / ops.mean(new["rows"])) * ops.rsqrt(new["columns"])
+            direction = gradient * ops.rsqrt(slots["rows"] / ops.mean(slots["rows"])) * ops.rsqrt(slots["columns"])
         else:
-            direction = gradient * ops.rsqrt(new["square"])
-        return direction * (ops.maximum(1e-3, _rms(weight)) / ops.maximum(1.0, _rms(direction))), new
+            direction = gradient * ops.rsqrt(slots["square"])
+        return direction * (ops.maximum(1e-3, _rms(weight)) / ops.maximum(1.0, _rms(direction)))
 
 
 def _rms(values: Tensor) -> Tensor:
