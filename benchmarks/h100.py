@@ -20,6 +20,7 @@ def main() -> None:
     parser.add_argument("--optimizer", default="adamw")
     parser.add_argument("--precision", default="bfloat16")
     parser.add_argument("--lora-rank", type=int)
+    parser.add_argument("--attention", choices=["fused", "plain"], default="fused")
     parser.add_argument("--remat", action="store_true")
     parser.add_argument("--shard", action="store_true")
     flags = parser.parse_args()

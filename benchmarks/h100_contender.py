@@ -8,12 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.harness import serve
-from benchmarks.stablehlo import programs
-from benchmarks.workloads import WORKLOADS, lengths
+from benchmarks.stablehlo import gpu_stepper, programs
+from benchmarks.workloads import WORKLOADS, examples_of, planned_shape, used_tokens
 from t5_finetune.engines import start_engine
 from t5_finetune.engines.base import Stepper
 from t5_finetune.feed.layout import empty_batch
-from t5_finetune.feed.planner import Planner
 from t5_finetune.machine.hardware import float8_products
 from t5_finetune.model.batch import Batch
 from t5_finetune.settings.training import Building
@@ -75,16 +74,15 @@ def _on_tensorflow(devices: list[Any], stepper: Stepper, batch: Batch) -> list[A
 
 def contend(job: dict[str, Any]) -> dict[str, Any]:
     os.environ["JAX_PLATFORMS"] = "cpu"
-    chosen = {name: job[name] for name in ("optimizer", "precision", "remat", "shard", "lora_rank")}
+    chosen = {name: job[name] for name in ("optimizer", "precision", "remat", "shard", "lora_rank", "accumulate")}
     settings, workload = (
         Building.parse(chosen | {"backend": job["contender"], "gpus": "none"}),
         WORKLOADS[job["workload"]],
     )
     engine = start_engine(settings)
     checkpoint = Checkpoint(workload.config, {})
-    sizes = lengths(workload, job["data"] and Path(job["data"]))
-    (shape,) = Planner(sizes, workload.batch_size * job["replicas"], job["replicas"], job["accumulate"]).shapes
-    batch = empty_batch(shape, workload.config)
+    examples = examples_of(workload, job["data"] and Path(job["data"]))
+    batch = empty_batch(planned_shape(workload, examples, job["replicas"], job["accumulate"]), workload.config)
 
     from jax.experimental.topologies import get_topology_desc
 
@@ -94,13 +92,15 @@ def contend(job: dict[str, Any]) -> dict[str, Any]:
 
         engine = JaxEngine(devices, True, None)
         engine.on_gpu = False  # a described device has no memory to ask about
-    model = place(checkpoint, engine, settings)
-    stepper: Any = model.make_trainer().stepper
+    model = place(checkpoint, engine, settings, is_used=used_tokens(workload, examples))
+    stepper = gpu_stepper(model, fused=job["attention"] == "fused")
     if job["contender"] == "jax":
         compiled = [one.runtime_executable() for one in (stepper.compiled_pass(batch), stepper.compiled_update())]
     else:
         compiled = _on_tensorflow(devices, stepper, batch)
     texts = [program.hlo_modules()[0].to_string() for program in compiled]
+    if os.environ.get("DUMP"):
+        for n, text in enumerate(texts): open(f"/tmp/p/h100_{n}.txt", "w").write(text)
     each_pass, update = map(_tally, texts)
     found = {
         key: job["accumulate"] * each_pass[key] + update[key]
@@ -109,7 +109,7 @@ def contend(job: dict[str, Any]) -> dict[str, Any]:
     memory = [program.get_compiled_memory_stats() for program in compiled]
     return found | {
         "float8": float8_products(texts[0]),
-        "held": max(model._needs.held_bytes()),
+        "held": max(model._needs.with_passes(job["accumulate"]).held_bytes()),
         "working": max(m.temp_size_in_bytes + m.output_size_in_bytes - m.alias_size_in_bytes for m in memory),
     }
 

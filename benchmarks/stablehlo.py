@@ -8,12 +8,26 @@ import argparse
 import json
 import time
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+from unittest.mock import patch
 
 import numpy as np
 
-from benchmarks.workloads import WORKLOADS, add_data_flag, batches, lengths
+from benchmarks.workloads import WORKLOADS, add_data_flag, examples_of
+from t5_finetune.feed.examples import lengths_of
 from t5_finetune.model.batch import Batch
+
+if TYPE_CHECKING:
+    from t5_finetune.training.keras_model import T5Model
+
+
+def gpu_stepper(model: "T5Model", fused: bool) -> Any:
+    """The step as it is traced for a GPU, on a machine that has none."""
+    with patch.multiple(model.engine, on_gpu=True, has_bfloat16=True):
+        trainer = model.make_trainer()
+    if trainer.model.fused:
+        trainer.model.fused.enabled = fused
+    return trainer.stepper
 
 
 def programs(stepper: Any, batch: Batch) -> dict[str, tuple[str, tuple]]:
@@ -34,7 +48,7 @@ def programs(stepper: Any, batch: Batch) -> dict[str, tuple[str, tuple]]:
     }
 
 
-def write(name: str, folder: Path, data: Path | None, precision: str) -> None:
+def write(name: str, folder: Path, data: Path | None, precision: str, fused: bool) -> None:
     from t5_finetune.engines import start_engine
     from t5_finetune.feed.planner import Planner
     from t5_finetune.settings.training import Building
@@ -45,10 +59,12 @@ def write(name: str, folder: Path, data: Path | None, precision: str) -> None:
         WORKLOADS[name],
         Building.parse({"backend": "tensorflow", "gpus": "none", "precision": precision}),
     )
-    stepper: Any = place(Checkpoint(workload.config, {}), start_engine(settings), settings).make_trainer().stepper
-    sizes = lengths(workload, data)
-    (examples,) = batches(workload, sizes, 1)
-    (batch,) = Planner(sizes, workload.batch_size, 1).batches(examples, workload.config)[0]
+    model = place(Checkpoint(workload.config, {}), start_engine(settings), settings)
+    stepper = gpu_stepper(model, fused)
+    examples = examples_of(workload, data)
+    (batch,) = Planner(lengths_of(examples), workload.batch_size, 1).batches(
+        examples[: workload.batch_size], workload.config
+    )[0]
     from t5_finetune.machine.tensorflow import tf
 
     folder.mkdir(parents=True, exist_ok=True)
@@ -98,10 +114,11 @@ def main() -> None:
     parser.add_argument("--workload", choices=WORKLOADS, default="finetune")
     add_data_flag(parser)
     parser.add_argument("--precision", choices=["float32", "bfloat16"], default="bfloat16")
+    parser.add_argument("--fused", action="store_true", help="with cuDNN's attention, which only a GPU can time")
     parser.add_argument("--steps", type=int, default=50)
     flags = parser.parse_args()
     if flags.action == "write":
-        return write(flags.workload, flags.folder, flags.data, flags.precision)
+        return write(flags.workload, flags.folder, flags.data, flags.precision, flags.fused)
     import jax
 
     with jax.enable_x64():

@@ -6,11 +6,11 @@ from statistics import median
 import numpy as np
 
 from benchmarks.harness import installed, median_and_range, peers_precision, print_table, run_contender
-from benchmarks.workloads import ON_GPU, WORKLOADS, add_data_flag, batches, flops, lengths
+from benchmarks.workloads import ON_GPU, WORKLOADS, add_data_flag, examples_of, flops, timed_updates
 from t5_finetune.machine.hardware import has_gpu
 from t5_finetune.model.parameters import parameters_of
 
-OURS = {"tensorflow": "tensorflow", "jax": "jax"}
+OURS = {"tensorflow": "tensorflow", "jax": "jax", "tensorflow-fit": "tensorflow", "jax-fit": "jax"}
 PEERS = {
     "transformers": "transformers",
     "transformers-grouped": "transformers",
@@ -36,14 +36,13 @@ def main() -> None:
     # The floor takes the best rates that any installed library reaches here.
     probes = [
         run_contender("benchmarks.train_contender", base | {"contender": name, "rates": True})
-        for name in names
-        if "-" not in name
+        for name in {name.partition("-")[0] for name in names} - {"keras"}
     ]
     flop_rate, byte_rate = (max(rates[key] for rates in probes if rates) for key in ("flops", "bytes"))
     print(f"{base['precision']}; products at {flop_rate / 1e9:,.0f} GFLOP/s, memory at {byte_rate / 1e9:,.0f} GB/s")
     for name in flags.workloads or (ON_GPU if gpu else ["cpu"]):
         workload = WORKLOADS[name]
-        timed = batches(workload, lengths(workload, flags.data), flags.steps)
+        timed = timed_updates(workload, examples_of(workload, flags.data), flags.steps)
         sizes = np.array([[len(source), len(target)] for batch in timed for source, target in batch])
         parameters = sum(parameter.size for parameter in parameters_of(workload.config).values())
         # AdamW reads four float32 numbers for each parameter, and writes three.

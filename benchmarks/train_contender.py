@@ -10,8 +10,10 @@ from typing import Any
 import numpy as np
 
 from benchmarks.harness import serve
-from benchmarks.workloads import WORKLOADS, batches, lengths
-from t5_finetune.feed.examples import padded
+from benchmarks.workloads import WORKLOADS, Workload, as_a_run_deals, examples_of, timed_updates, used_tokens
+from t5_finetune.feed import planner
+from t5_finetune.feed.examples import Example, lengths_of, padded
+from t5_finetune.feed.updates import Update
 from t5_finetune.model.config import ModelConfig
 from t5_finetune.settings.training import Building
 from t5_finetune.training.measure import process_peak_bytes
@@ -20,21 +22,35 @@ from t5_finetune.weights.checkpoint import Checkpoint, random_tensors
 STARTED = time.perf_counter()
 
 
-def ours(job: dict[str, Any], config: ModelConfig, updates: list) -> dict[str, Any]:
-    """Through `model.fit`, with tf.data where TensorFlow is the engine."""
+def ours(job: dict[str, Any], workload: Workload, examples: list[Example], updates: list) -> dict[str, Any]:
+    """The loop of the commands; or `model.fit`, with tf.data where TensorFlow is the engine."""
     from t5_finetune.engines import start_engine
     from t5_finetune.training.builder import place
 
-    settings = Building(backend=job["contender"], precision=job["our_precision"], lora_rank=job["lora_rank"])
-    model = place(Checkpoint(config, random_tensors(config, 0)), start_engine(settings), settings)
-    data = [example for update in updates for example in update]
-    if job["contender"] == "tensorflow":
-        from t5_finetune.feed.dataset import to_dataset
+    backend, _, through_fit = job["contender"].partition("-")
+    settings = Building(backend=backend, precision=job["our_precision"], lora_rank=job["lora_rank"])
+    checkpoint, size = Checkpoint(workload.config, random_tensors(workload.config, 0)), workload.batch_size
+    is_used = None if through_fit else used_tokens(workload, examples)
+    model = place(checkpoint, start_engine(settings), settings, is_used=is_used)
+    del checkpoint
+    is_balanced = not through_fit and not workload.is_pretraining
+    updates = as_a_run_deals(workload, updates, is_balanced)
+    if through_fit:
+        data = [example for update in updates for example in update]
+        if backend == "tensorflow":
+            from t5_finetune.feed.dataset import to_dataset
 
-        data = to_dataset(data, len(updates[0]), len(data))
-    model.fit(data, batch_size=len(updates[0]), steps_per_epoch=1, verbose=0)
-    start = time.perf_counter()
-    model.fit(data, batch_size=len(updates[0]), verbose=0)
+            data = to_dataset(data, size, len(data))
+        model.fit(data, batch_size=size, steps_per_epoch=1, verbose=0)
+        start = time.perf_counter()
+        model.fit(data, batch_size=size, verbose=0)
+    else:
+        trainer = model.make_trainer()
+        trainer.plan(planner.Workload(lengths_of(examples), size, len(updates), is_balanced=is_balanced))
+        results = trainer.run(map(Update, [updates[0], *updates]), 0, None)
+        next(results)
+        start = time.perf_counter()
+        list(results)
     seconds = time.perf_counter() - start
     return {"start": start - STARTED, "seconds": seconds, "peak": model.engine.peak_bytes() or process_peak_bytes()}
 
@@ -74,9 +90,6 @@ def theirs(job: dict[str, Any], config: ModelConfig, updates: list) -> dict[str,
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, 3e-4, weight_decay=0.0, fused=True)
     widths, forward = [0, 0], model
-    if job["contender"].endswith("grouped"):  # as group_by_length does, at its best: all timed examples sorted
-        ordered = sorted((example for update in updates for example in update), key=lambda pair: -len(pair[0]))
-        updates = [ordered[start : start + len(updates[0])] for start in range(0, len(ordered), len(updates[0]))]
     if job["contender"].endswith("compiled"):  # one shape, so that CUDA graphs apply
         widths = [max(len(example[side]) for update in updates for example in update) for side in (0, 1)]
         forward = torch.compile(model, mode="reduce-overhead" if device == "cuda" else "default")
@@ -172,9 +185,13 @@ def contend(job: dict[str, Any]) -> dict[str, Any]:
     if job.get("rates"):
         return rates(job)
     workload = WORKLOADS[job["workload"]]
-    updates = batches(workload, lengths(workload, job["data"] and Path(job["data"])), job["steps"])
-    contender = {"transformers": theirs, "keras": keras_hub}.get(job["contender"].partition("-")[0], ours)
-    return contender(job, workload.config, updates)
+    examples = examples_of(workload, job["data"] and Path(job["data"]))
+    updates, name = timed_updates(workload, examples, job["steps"]), job["contender"]
+    if name.startswith(("tensorflow", "jax")):
+        return ours(job, workload, examples, updates)
+    if not name.endswith("grouped"):
+        updates = as_a_run_deals(workload, updates, is_balanced=False)
+    return (keras_hub if name == "keras-hub" else theirs)(job, workload.config, updates)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The training workloads: a model with random weights, and examples of real lengths."""
+"""The training workloads: a model with random weights, and examples of real ids."""
 
 import argparse
 from pathlib import Path
@@ -7,6 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from t5_finetune import DataGenerator, load_pairs, load_tokenizer, pseudo_summaries
+from t5_finetune.feed.balance import balanced
+from t5_finetune.feed.examples import Example, batched, lengths_of
+from t5_finetune.feed.layout import Shape
+from t5_finetune.feed.planner import Planner
 from t5_finetune.model.config import ModelConfig
 from t5_finetune.settings.data import CorpusReading
 from t5_finetune.text.reading.corpus import Corpus
@@ -22,6 +26,11 @@ class Workload(NamedTuple):
     vocab_size: int
     batch_size: int
     lengths: str
+
+    @property
+    def is_pretraining(self) -> bool:
+        """It streams its data, so it can neither balance its updates nor know which tokens will come."""
+        return self.lengths == "zhwiki"
 
     @property
     def config(self) -> ModelConfig:
@@ -65,32 +74,62 @@ def wikipedia(data: Path) -> list[str]:
     return next(Corpus([str(data / "zhwiki/corpus.jsonl")], CorpusReading()).windows(10**8)).documents
 
 
-def lengths(workload: Workload, data: Path | None) -> np.ndarray:
-    """[examples, 2], from the public data if `data` holds it, else drawn from a like distribution."""
+def _drawn(workload: Workload) -> list[Example]:
+    """Lengths like the public data's, and ids whose frequencies fall off as words' do."""
+    random = np.random.default_rng(0)
+    if workload.lengths == "uneven":  # mostly short, with a long tail up to the default limits
+        sizes = random.lognormal(np.log([110, 14]), [0.7, 0.3], (2000, 2)).clip(3, [512, 128])
+    else:
+        sides = [random.normal(mean, spread, 2000).clip(3, limit) for mean, spread, limit in _DRAWN[workload.lengths]]
+        sizes = np.stack(sides, axis=1)
+
+    def ids(length: float) -> np.ndarray:
+        return 3 + random.zipf(1.3, int(length)) % (workload.vocab_size - 3)
+
+    return [(ids(source), ids(target)) for source, target in sizes]
+
+
+def examples_of(workload: Workload, data: Path | None) -> list[Example]:
+    """The public data's real ids if `data` holds it, else drawn ones."""
     if data and workload.lengths == "csl":
         pairs = load_pairs(data / "csl_prompted/dev.tsv", 1, 2)
-        examples = DataGenerator(pairs, load_tokenizer(data / "tokenizers/sentencepiece_cn.model"), 256, 32)
+        generator = DataGenerator(pairs, load_tokenizer(data / "tokenizers/sentencepiece_cn.model"), 256, 32)
     elif data and workload.lengths == "zhwiki":
         pairs = [pair for text in wikipedia(data) for pair in pseudo_summaries(text)]
-        examples = DataGenerator(pairs, load_tokenizer(data / "tokenizers/t5_pegasus_vocab.txt"), 384, 128)
-    elif workload.lengths == "uneven":  # mostly short, with a long tail up to the default limits
-        return (
-            np.random.default_rng(0).lognormal(np.log([110, 14]), [0.7, 0.3], (2000, 2)).clip(3, [512, 128]).astype(int)
-        )
+        generator = DataGenerator(pairs, load_tokenizer(data / "tokenizers/t5_pegasus_vocab.txt"), 384, 128)
     else:
-        random = np.random.default_rng(0)
-        sides = [random.normal(mean, spread, 2000).clip(3, limit) for mean, spread, limit in _DRAWN[workload.lengths]]
-        return np.stack(sides, axis=1).astype(int)
-    return np.array([[len(source), len(target)] for source, target in examples])
+        return _drawn(workload)
+    return [(np.array(source), np.array(target)) for source, target in generator]
 
 
-def batches(workload: Workload, sizes: np.ndarray, count: int) -> list[list[tuple[np.ndarray, np.ndarray]]]:
-    random = np.random.default_rng(0)
-    rows = np.resize(sizes, (count, workload.batch_size, 2))
-    return [
-        [(random.integers(3, workload.vocab_size, a), random.integers(3, workload.vocab_size, b)) for a, b in batch]
-        for batch in rows
-    ]
+def timed_updates(workload: Workload, examples: list[Example], count: int) -> list[list[Example]]:
+    """Evenly spaced batches of the examples sorted by length, which is the least padding that a peer can have."""
+    size = workload.batch_size
+    ordered = sorted(examples, key=lambda example: -len(example[0]))
+    starts = ((np.arange(count) + 0.5) / count * (len(ordered) - size)).astype(int)
+    return [ordered[start : start + size] for start in starts]
+
+
+def as_a_run_deals(workload: Workload, updates: list[list[Example]], is_balanced: bool) -> list[list[Example]]:
+    """The same examples, shuffled."""
+    examples = [example for update in updates for example in update]
+    order = np.random.default_rng(0).permutation(len(examples))
+    if is_balanced:
+        order = order[balanced(lengths_of(examples).sum(axis=1)[order], workload.batch_size)]
+    return list(batched((examples[number] for number in order), workload.batch_size))
+
+
+def used_tokens(workload: Workload, examples: list[Example]) -> np.ndarray | None:
+    """What a run would know of its data's tokens."""
+    if workload.is_pretraining:
+        return None
+    return np.isin(np.arange(workload.vocab_size), np.concatenate([side for example in examples for side in example]))
+
+
+def planned_shape(workload: Workload, examples: list[Example], replicas: int = 1, passes: int = 1) -> Shape:
+    """Each replica takes the workload's batch."""
+    size = workload.batch_size * replicas
+    return Planner(lengths_of(examples), size, replicas, passes, is_balanced=not workload.is_pretraining).shapes[0]
 
 
 def flops(config: ModelConfig, sizes: np.ndarray) -> float:

@@ -36,4 +36,6 @@ def custom_call(target: str, settings: str, operands: Sequence[Tensor], results:
       return {returned} : {result_types}
     }}"""
     dtypes, shapes = [tf.as_dtype(array.dtype) for array in results], [array.shape for array in results]
-    return call_module(operands, version=_CALLING_CONVENTION, module=module, Tout=dtypes, Sout=shapes, platforms=["CUDA"])
+    # The benchmarks lower it on a CPU, for another compiler.
+    platform = {"platforms": ["CUDA"], "disabled_checks": ["platform"]}
+    return call_module(operands, version=_CALLING_CONVENTION, module=module, Tout=dtypes, Sout=shapes, **platform)

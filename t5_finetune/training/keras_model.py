@@ -113,7 +113,7 @@ class T5Model(keras.Model):
             with engine.scope():
                 model = cls(checkpoint, needs)
             if ids is not None:
-                rows = checkpoint.tensors["embedding"][ids]
+                rows = model.named_weights["embedding"].numpy()[ids]
                 model._used_rows = UsedRows(engine, model.named_weights["embedding"], ids, rows)
             if training:
                 model._make_optimizer(with_state_of_rows(optimizer_state or {}, ids, config.vocab_size))

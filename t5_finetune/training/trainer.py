@@ -55,7 +55,7 @@ class Trainer:
         needs: MemoryNeeds,
         used_rows: UsedRows | None = None,
     ) -> None:
-        self._model, self._optimizer, self._needs = objective.model, optimizer, needs
+        self.model, self._optimizer, self._needs = objective.model, optimizer, needs
         self._engine = engine = needs.engine
         self._used_rows = used_rows
         if used_rows:
@@ -69,17 +69,17 @@ class Trainer:
 
     def plan(self, workload: Workload) -> None:
         """Choose the shapes, with as much accumulation as they need to fit. Raises OutOfMemory if nothing does."""
-        engine, fused = self._engine, self._model.fused
+        engine, fused = self._engine, self.model.fused
         if fused and not self._tried_fusing:
             lengths = (round_up(most, 4) for most in np.maximum(workload.lengths.max(axis=0), workload.longest))
-            fused.enabled, self._tried_fusing = use_fused_attention(engine, self._model.config, *lengths), True
+            fused.enabled, self._tried_fusing = use_fused_attention(engine, self.model.config, *lengths), True
             self._needs = replace(self._needs, fused_attention=fused.enabled)
         self._workload, self.planner = workload, plan_passes(workload, self._needs, self.stepper)
         self._needs = self._needs.with_passes(self.planner.accumulate)
         if self.planner.accumulate > 1:
             say(f"Each update is accumulated over {self.planner.accumulate} passes.")
-        if self._model.float8:
-            batch = empty_batch(self.planner.shapes[-1], self._model.config)
+        if self.model.float8:
+            batch = empty_batch(self.planner.shapes[-1], self.model.config)
             if not (engine.on_gpu and float8_products(self.stepper.compiled_text(batch))):
                 lacking = "The compiled program" if engine.on_gpu else "This hardware"
                 say(f"{lacking} has no float8 kernel: values are rounded, then multiplied as usual, which is slower.")
@@ -99,7 +99,7 @@ class Trainer:
         if not planner.holds(lengths_of(update.examples)):
             return None
         replicas = slice(self._worker, None, self._workers)
-        passes = planner.batches(update.examples, self._model.config, seed, step, replicas)
+        passes = planner.batches(update.examples, self.model.config, seed, step, replicas)
         return [list(map(self._used_rows.renumbered, batches)) for batches in passes] if self._used_rows else passes
 
     def _prepare(self, updates: Iterable[Update], first_step: int) -> Iterator[tuple[Update, Passes | None]]:
@@ -176,7 +176,7 @@ class Trainer:
         return Result(started.step, started.update, metrics, started.tokens, seconds, other_seconds, paused)
 
     def _describe(self, metrics: Metrics, tokens: list[int]) -> None:
-        engine, model = self._engine, self._model
+        engine, model = self._engine, self.model
         how = "mixed_bfloat16" if model.dtype == "bfloat16" else model.dtype
         if model.float8:
             how += " with float8"
