@@ -37,7 +37,7 @@ def has_gpu() -> bool:
 
 
 def reuse_freed_memory() -> None:
-    """Make glibc keep large freed blocks. JAX on the CPU allocates gigabytes each step, and fresh pages are slow."""
+    """Make glibc keep large freed blocks. XLA on the CPU allocates gigabytes each step, and fresh pages are slow."""
     if platform.libc_ver()[0] == "glibc" and not shutil.which("nvidia-smi"):
         trim_threshold, mmap_max, arena_max = -1, -4, -8  # from malloc.h
         for parameter, value in ((trim_threshold, -1), (mmap_max, 0), (arena_max, 1)):

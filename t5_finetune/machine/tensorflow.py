@@ -66,6 +66,10 @@ def _import_tensorflow() -> ModuleType:
         _prefer_the_installed_ptxas()
         # `set_memory_growth` has no effect once there are logical CPUs, and this has.
         os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+    else:
+        # TensorFlow's own pool keeps a step's gigabytes of working memory in one piece. Its default limit is 64 GB.
+        os.environ.setdefault("TF_CPU_ALLOCATOR_USE_BFC", "true")
+        os.environ.setdefault("TF_CPU_BFC_MEM_LIMIT_IN_MB", str(2**24))
     with _naming_the_compile_cache(), _quietly():
         try:
             import tensorflow

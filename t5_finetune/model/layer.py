@@ -7,20 +7,14 @@ from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import NamedTuple
 
-import numpy as np
 from keras import ops
 
+from t5_finetune.model.activation import activate
 from t5_finetune.model.batch import Tensor, Weights
 from t5_finetune.model.config import ModelConfig
 from t5_finetune.model.dropout import token_dropout
 from t5_finetune.model.projection import Product, Projection
 
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "relu": ops.relu,
-    "silu": ops.silu,
-    "gelu_erf": lambda x: 0.5 * x * (1 + ops.erf(x * 0.5**0.5)),
-    "gelu_tanh": lambda x: 0.5 * x * (1 + ops.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x * x * x))),
-}
 # The sites of dropout within a layer. Those from 0 to 2 are the outputs of its sublayers.
 ACTIVATION_SITE, SELF_ATTENTION_SITE, CROSS_ATTENTION_SITE = 3, 4, 5
 SOURCE_LORA_SITE, _FIRST_LORA_SITE = 6, 7  # LoRA's inputs; each sublayer has two
@@ -96,15 +90,13 @@ def apply_layer(
 ) -> Tensor:
     """The two functions take flat projections to flat outputs, so callers decide where keys and values come from."""
 
-    def activate(*projected: Tensor) -> Tensor:
-        first, *up = (ops.cast(part, "float32") for part in projected)
-        inner = _ACTIVATIONS[config.activation](first)
-        return ops.cast(dropout(inner * up[0] if up else inner, ACTIVATION_SITE), dtype)
+    def feed_forward(*projected: Tensor) -> Tensor:
+        return ops.cast(dropout(activate(config.activation, *projected), ACTIVATION_SITE), dtype)
 
     steps: list[tuple[Sublayer, int, Callable[..., Tensor]]] = [(layer.self_attention, 3, attend_to_self)]
     if layer.cross_attention is not None:
         steps.append((layer.cross_attention, 1, attend_to_source))
-    steps.append((layer.feed_forward, 2 if config.gated else 1, activate))
+    steps.append((layer.feed_forward, 2 if config.gated else 1, feed_forward))
     for site, (sublayer, kernels, function) in enumerate(steps):
         normed = ops.cast(rms_norm(hidden, sublayer.norm, config), dtype)
         lora_site = _FIRST_LORA_SITE + 2 * site

@@ -13,11 +13,7 @@ Product = Callable[[Tensor, Tensor], Tensor]  # of [tokens, inputs] and [inputs,
 
 
 class Projection(NamedTuple):
-    """Kernels that share an input, such as query, key and value.
-
-    Trained kernels are cast in every step anyway, and are then joined so that they are multiplied as one. Frozen ones
-    are used where they lie, since joining would keep a second copy of them all through a pass.
-    """
+    """Kernels that share an input, such as query, key and value. They may be joined, and then multiplied as one."""
 
     kernels: tuple[Tensor, ...]  # [inputs, outputs], in the compute dtype
     float8_norm: Tensor | None = None  # for a product in float8: the scale of the norm that bounds its inputs
@@ -28,7 +24,7 @@ class Projection(NamedTuple):
     def of(
         cls, weights: Weights, names: Sequence[str], config: ModelConfig, dtype: str, apart: Collection[str] = ()
     ) -> "Projection":
-        """The kernels that are named in `apart` are not joined."""
+        """The kernels that are named in `apart` are not joined, which would keep a second copy of them."""
         kernels = tuple(ops.cast(weights[name], dtype) for name in names)
         adapted = [name for name in names if f"{name}.lora_a" in weights]
         if config.adapter is None or not adapted:

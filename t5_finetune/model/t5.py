@@ -80,6 +80,7 @@ class T5:
     lora_dropout: float = 0.0
     fused: FusedAttention | None = None
     trains_on_cpu: bool = False
+    joins_kernels: bool = False  # it pays in generation, which joins them once for many steps
 
     @property
     def _is_fused(self) -> bool:
@@ -96,7 +97,7 @@ class T5:
 
     def layers(self, weights: Weights, stack: str) -> list[Layer]:
         depth = self.config.layers(stack)
-        apart = set(weights) if self.trains_on_cpu else self.frozen  # there, joining gradients costs more than it saves
+        apart = self.frozen if self.joins_kernels else set(weights)
         return [layer_of(weights, stack, index, self.config, self.dtype, self.float8, apart) for index in range(depth)]
 
     def _new_rows(self, weights: Weights, name: str) -> tuple[Tensor | None, range]:

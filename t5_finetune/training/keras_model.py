@@ -69,7 +69,7 @@ class T5Model(keras.Model):
         # Weights that are held only in bfloat16 also predict in it: there may be no room for a float32 copy.
         is_rounded = any(variable.dtype == "bfloat16" for variable in self.weights)
         dtype = "bfloat16" if is_rounded else self.settings.predicting_precision
-        model = T5(self.config, dtype, trace_once=self.engine.trace_once, frozen=self.frozen)
+        model = T5(self.config, dtype, trace_once=self.engine.trace_once, frozen=self.frozen, joins_kernels=True)
         self.predictor = Predictor(self.engine, model, self.named_weights)
         self._trainer: Trainer | None = None
         self._used_rows: UsedRows | None = None

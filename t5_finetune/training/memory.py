@@ -24,7 +24,7 @@ from t5_finetune.training.used_rows import WHOLE
 # Bytes for each value that a pass keeps for its backward half, fitted to XLA's figures for GPUs. The CPU's is fitted
 # to the peaks of whole runs, since the kernel kills a process that takes too much.
 _VALUE_BYTES = {"bfloat16": 1.35, "float32": 2.0}
-_CPU_VALUE_BYTES = 8
+_CPU_VALUE_BYTES = {"bfloat16": 3, "float32": 6}
 _ITEM_BYTES = {"bfloat16": 2, "float32": 4}
 _LEAST_ROOM = 2**26  # the margin that the engines keep
 _USUAL_TARGET_LENGTH = 128
@@ -99,11 +99,13 @@ class MemoryNeeds:
         dense = (shape.source_tokens + shape.target_tokens) * (4 * config.ffn_dim + 8 * config.hidden_dim)
         depth = config.encoder_layers + config.decoder_layers
         if not self.engine.on_gpu:
-            return _CPU_VALUE_BYTES * (2 if remat else depth) * (2 * scores + dense)
+            # A checkpoint is written from a copy of the trained weights and their state, while training goes on.
+            copy = 12 * sum(parameter.size for parameter in self.parameters.values() if parameter.trainable)
+            return _CPU_VALUE_BYTES[self.dtype] * (2 if remat else depth) * (2 * scores + dense) + copy
         # Beside the values that are kept, one layer's are being worked on, which takes about as much as two.
         values = _VALUE_BYTES[self.dtype] * ((2 if remat else depth) + 2) * (2 * scores + dense)
         kernels = [parameter for parameter in self.parameters.values() if parameter.role in KERNEL_ROLES]
-        # Trained kernels are cast and joined. Under remat all kernels are stacked, and so are the gradients.
+        # Trained kernels are cast. Under remat all kernels are stacked, and so are the gradients.
         copies = sum(kernel.size * (kernel.trainable + remat) for kernel in kernels)
         matrix = self.parameters["embedding" if config.tied else "output"]
         output = matrix.size * matrix.trainable + min(CHUNK_LOGITS, shape.target_tokens * config.vocab_size)
