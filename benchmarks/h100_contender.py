@@ -99,8 +99,6 @@ def contend(job: dict[str, Any]) -> dict[str, Any]:
     else:
         compiled = _on_tensorflow(devices, stepper, batch)
     texts = [program.hlo_modules()[0].to_string() for program in compiled]
-    if os.environ.get("DUMP"):
-        for n, text in enumerate(texts): open(f"/tmp/p/h100_{n}.txt", "w").write(text)
     each_pass, update = map(_tally, texts)
     found = {
         key: job["accumulate"] * each_pass[key] + update[key]

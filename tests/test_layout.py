@@ -3,6 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import DEMO
 
+from t5_finetune.feed.balance import balanced
 from t5_finetune.feed.encoded import Encoder, encode_files
 from t5_finetune.feed.examples import lengths_of, without_start
 from t5_finetune.feed.layout import lay_out
@@ -73,3 +74,15 @@ def test_held_out_sources_never_stand_in_training(tmp_path, pieces):
     (train,), (held,) = hold_out(files, 0)
     assert len(held) == 2 and len(train) == 138 and not set(held % 48) & set(train % 48)
     assert held.tolist() == hold_out(files, 0)[1][0].tolist() != hold_out(files, 1)[1][0].tolist()
+
+
+def test_balanced_updates_take_every_example_once_and_fit_one_tight_shape():
+    lengths = np.random.default_rng(0).normal([141, 15], [55, 4], (2005, 2)).clip(3, [256, 32]).astype(int)
+    order = balanced(lengths.sum(axis=1), 16)
+    assert sorted(order) == list(range(2005)) and list(order[2000:]) == list(range(2000, 2005))
+    updates = lengths[order[:2000]].reshape(-1, 16, 2)
+    # The order within a stratum stays random, so that lengths do not drift through an epoch.
+    assert abs(np.corrcoef(updates.sum(axis=(1, 2)), np.arange(125))[0, 1]) < 0.25
+    planner, loose = Planner(lengths, 16, 1, is_balanced=True), Planner(lengths, 16, 1)
+    assert planner.shapes[0].source_tokens < 1.06 * 16 * 141 < 1.15 * 16 * 141 < loose.shapes[0].source_tokens
+    assert np.mean([len(planner.passes(update)) for update in updates]) < 1.04

@@ -82,9 +82,9 @@ def test_the_backward_pass_stops_where_it_can():
     if model.engine.name != "TensorFlow":
         pytest.skip("it counts TensorFlow's products")
     program = model.make_trainer().stepper.compiled_text(empty_batch(Shape(2, 8, 8, 16, 16, 2), model.config))
-    # Forward: 9 in the frozen encoder layer, 15 in the frozen decoder layer, 11 in the other, 3 biases and the logits.
-    # Backward: one for the logits, and two for each of the trained layer's, less that for the encoder's output.
-    assert program.count(" dot(") <= (9 + 15 + 11 + 3 + 1) + (1 + 2 * 11 - 1)
+    # Forward: 9 in the frozen encoder layer, 15 in each decoder layer, 3 biases and the logits.
+    # Backward: one for the logits, and two for each of the trained layer's, less those for the encoder's output.
+    assert program.count(" dot(") <= (9 + 2 * 15 + 3 + 1) + (1 + 2 * 15 - 2)
 
 
 @pytest.mark.both_backends

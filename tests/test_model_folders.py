@@ -80,7 +80,7 @@ def test_format_1_folders_and_exports_keep_their_sentencepiece_ids(tmp_path, pie
     for path in (export, folder):
         checkpoint = load_checkpoint(path, Loading())
         assert checkpoint.tokenizer.ids(text) == pieces.processor.encode(text) and checkpoint.decoding.beams == 2
-    (folder / native.MANIFEST).write_text(json.dumps(manifest | {"format_version": 3}))
+    (folder / native.MANIFEST).write_text(json.dumps(manifest | {"format_version": native.FORMAT_VERSION + 1}))
     with pytest.raises(UserError, match=r"version 3.*Upgrade"):
         load_checkpoint(folder, Loading())
 

@@ -33,6 +33,7 @@ from t5_finetune.settings.decoding import Decoding
 from t5_finetune.text.reading import text_file
 from t5_finetune.text.reading.pairs import PairFile
 from t5_finetune.weights import native
+from t5_finetune.workers import InOrder
 
 NEWS = load_pairs(DEMO / "train.tsv")
 MARKUP = "<img src=x>"
@@ -348,3 +349,29 @@ def test_workers_serve_a_script_that_has_no_main_guard(tmp_path):
     assert corpus.stat().st_size > 10 * corpus_feed.TASK_CHARACTERS  # so that workers are used
     done = subprocess.run([sys.executable, tmp_path / "script.py"], capture_output=True, text=True)
     assert done.stdout.split() == ["started", "2600"], done.stderr
+
+
+def test_balanced_updates_go_on_from_any_position_and_differ_between_epochs(pieces):
+    (pairs,) = encoded(pieces, NEWS[:26])
+    feed = PairFeed([Ingredient(pairs, np.arange(26))], 4, 0, is_balanced=True)
+
+    def seen(updates):
+        return [tuple(target) for update in updates for _, target in update.examples]
+
+    updates = list(islice(feed.updates(None), 14))
+    assert sorted(seen(updates[:7])) == sorted(seen(updates[7:])) == sorted(tuple(pairs[row][1]) for row in range(26))
+    assert seen(updates[:7]) != seen(updates[7:])
+    assert seen(islice(feed.updates(updates[3].position), 10)) == seen(updates[4:])
+
+
+def test_the_writer_keeps_its_order_and_writes_nothing_after_a_failure(tmp_path):
+    writer, started, written = InOrder(), threading.Event(), []
+    for work in (started.wait, lambda: written.append(1), (tmp_path / "no/file").touch, lambda: written.append(2)):
+        writer.submit(work)
+    assert not written
+    started.set()
+    with pytest.raises(FileNotFoundError):
+        writer.wait()
+    with pytest.raises(FileNotFoundError):
+        writer.submit(written.append, 3)
+    assert written == [1]

@@ -11,6 +11,7 @@ from support import FIXTURES, read_lines
 from t5_finetune import DataGenerator, UserError, compare, finetune, generate, load_model, load_pairs, pretrain
 from t5_finetune.jobs import finetune as job
 from t5_finetune.runs import identity
+from t5_finetune.runs.folder import RunFolder
 from t5_finetune.runs.record import RunRecord
 from t5_finetune.settings.base import option
 from t5_finetune.settings.config import layered
@@ -29,7 +30,11 @@ class LaterFinetune(Finetune):
 
 @pytest.fixture(autouse=True)
 def stored(tmp_path, monkeypatch):
-    """What the first release wrote: run/ under that name, and two runs in their default folders."""
+    """What the first release wrote: run/ under that name, and two runs in their default folders.
+
+    Attention's dropout has other masks now, so the expected losses are what format 2's release gave without it.
+    """
+    monkeypatch.setattr("t5_finetune.model.t5.T5._dropped_values", lambda model, values, seeds, site: values)
     monkeypatch.chdir(shutil.copytree(FIXTURES / "format-1", tmp_path / "stored"))
     Path("default-folders").rename("checkpoints")
 
@@ -61,6 +66,16 @@ def test_format_1_resumes_in_a_named_folder_and_its_model_opens():
     assert loss == pytest.approx(read_lines("run/metrics.jsonl")[-1]["valid_loss"], rel=1e-5)
     run = job.finetune(layered(LaterFinetune, "run.toml", {"max_steps": 4}))
     np.testing.assert_allclose(losses(run), json.loads(Path("losses.json").read_text()), rtol=1e-5)
+
+
+@pytest.mark.slow
+def test_format_2_resumes_with_state_for_the_used_rows_alone():
+    shutil.copytree(FIXTURES / "format-2/run", "run-2")
+    assert load_model("run-2/best").config.vocab_size == 62
+    run = finetune(config="run.toml", output="run-2", max_steps=4)
+    np.testing.assert_allclose(losses(run), json.loads((FIXTURES / "format-2/losses.json").read_text()), rtol=1e-5)
+    state = RunFolder(run.folder).optimizer_state()
+    assert len(state["embedding.mean"]) == len(state["embedding.ids"]) < 62
 
 
 @pytest.mark.slow

@@ -18,6 +18,7 @@ from t5_finetune.feed.layout import Microbatch, Shape, empty_batch, lay_out
 from t5_finetune.feed.planner import Planner, Workload
 from t5_finetune.feed.updates import Update
 from t5_finetune.model.config import ModelConfig
+from t5_finetune.model.parameters import parameters_of
 from t5_finetune.settings.training import Recipe
 
 pytestmark = pytest.mark.both_backends
@@ -105,8 +106,8 @@ def test_tensorflow_compiles_one_program_for_all_batches_with_no_product_made_tw
     )
     assert first.partition("ENTRY")[2].count("\n") > 100
     assert re.sub(r"\.\d+", "", first) == re.sub(r"\.\d+", "", second)
-    # Each product has two more for its gradients: 6 in an encoder layer, 11 in a decoder layer, and the logits.
-    assert first.count(" dot(") == 3 * (6 + 2 * 11 + 1) + 2 * 3  # and each position bias has one more
+    # Each product has two more for its gradients: 9 in an encoder layer, 15 in a decoder layer, and the logits.
+    assert first.count(" dot(") == 3 * (9 + 2 * 15 + 1) + 2 * 3  # and each position bias has one more
 
 
 def test_the_loss_in_chunks_changes_nothing(plain, monkeypatch):
@@ -273,12 +274,13 @@ def test_optimizer_state_that_is_resumed_goes_straight_to_its_place():
 
 
 def test_on_the_cpu_a_pass_leaves_room_for_saving(monkeypatch):
-    """In one pass, a run of T5-PEGASUS base at batch 32 takes up to 20 GB beyond its variables."""
+    """In one pass, a run of T5-PEGASUS base at batch 32 takes 9 GB beyond its variables, and more in float32."""
     from t5_finetune.training.plan import plan_passes
 
-    needs = replace(placed(CHECKPOINT, train=True)._needs, config=ModelConfig.of_size("base", 50_000))
+    config = ModelConfig.of_size("base", 50_000)
+    needs = replace(placed(CHECKPOINT, train=True)._needs, config=config, parameters=parameters_of(config))
     lengths = np.random.default_rng(0).normal([141, 15], [55, 4], (999, 2)).clip(3, [256, 32]).astype(int)
-    for available, passes in ((40e9, 1), (20e9, 2), (11e9, 3)):
+    for available, passes in ((40e9, 1), (20e9, 2), (12e9, 3)):
         monkeypatch.setattr("psutil.virtual_memory", partial(SimpleNamespace, available=available))
         assert plan_passes(Workload(lengths, 32, 1), needs, Mock()).accumulate == passes
 
@@ -324,3 +326,26 @@ def test_schedules(schedule, expected):
 
     recipe = Recipe(schedule=schedule, warmup_steps=2)
     assert [schedule_factor(recipe, step, 6) for step in range(1, 7)] == pytest.approx(expected, abs=1e-4)
+
+
+def test_attention_dropout_drops_a_key_for_a_whole_head():
+    from keras import ops
+
+    from t5_finetune.model.t5 import T5
+
+    seeds = ops.convert_to_tensor(np.random.default_rng(0).integers(2**32, size=4000, dtype=np.uint32))
+    dropped = np.asarray(T5(CHECKPOINT.config, dropout=0.1)._dropped_values(ops.ones((4000, 24)), seeds, 4))
+    heads = dropped.reshape(4000, 3, 8)
+    assert (heads == heads[..., :1]).all() and (heads == 0).mean() == pytest.approx(0.1, abs=0.01)
+    assert abs(np.corrcoef(heads[:, 0, 0], heads[:, 1, 0])[0, 1]) < 0.05
+
+
+@pytest.mark.slow
+def test_sums_are_bfloat16_for_one_pass_and_float32_for_several(plain, monkeypatch):
+    model = placed(CHECKPOINT, train=True, cpu_replicas=2, precision="bfloat16", **RECIPE)
+    trainer = model.make_trainer()
+    assert trainer.stepper.held_bytes() / CHECKPOINT.parameters == pytest.approx(14, abs=0.2)
+    monkeypatch.setattr(model.engine, "free_bytes", lambda: [1, 1])
+    np.testing.assert_allclose(updates(trainer)[0], plain[1], rtol=0.03, atol=1e-6)
+    assert trainer.planner.accumulate > 1
+    assert trainer.stepper.held_bytes() / CHECKPOINT.parameters == pytest.approx(16, abs=0.2)

@@ -179,7 +179,7 @@ class Engine(ABC):
 
     @abstractmethod
     def rewriter(self, function: Callable[..., Tensor]) -> Callable[..., None]:
-        """A function of (variable, *arrays) that sets the variable to function(variable, *arrays), in its own memory."""
+        """A function of (variable, *arrays) that sets the variable to function(variable, *arrays), in place."""
 
     @abstractmethod
     def stepper(

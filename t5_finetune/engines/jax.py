@@ -94,7 +94,9 @@ class JaxEngine(Engine):
     ) -> Sequence[Tensor]:
         shapes = [jax.ShapeDtypeStruct(result.shape, result.dtype) for result in results]
         options = {"custom_call_api_version": 2, "legacy_backend_config": settings}
-        return jax.ffi.ffi_call(target, shapes, output_layouts=[result.axes for result in results], **options)(*operands)
+        return jax.ffi.ffi_call(target, shapes, output_layouts=[result.axes for result in results], **options)(
+            *operands
+        )
 
     def hold(self, trees: Sequence[Tree]) -> Held:
         with reporting_memory():

@@ -160,8 +160,8 @@ class EncodedPairs:
         """For each token, whether any pair has it. The file is read in pieces, since mapped pages stay in memory."""
         found = np.zeros(self.encoder.tokenizer.vocab_size, bool)
         with self._ids_path.open("rb") as file:
-            while len(ids := np.fromfile(file, self.encoder.dtype, 2**18)):
-                found[ids.astype(np.intp)] = True
+            while piece := file.read(2**19):
+                found[np.frombuffer(piece, self.encoder.dtype).astype(np.intp)] = True
         return found
 
     @property

@@ -21,7 +21,7 @@ class Attention(NamedTuple):
     query_lengths: Tensor | None = None  # [rows]: a kernel may skip the queries from this position on
 
 
-def _mask(attention: Attention, queries: int, keys: int) -> Tensor:
+def mask_of(attention: Attention, queries: int, keys: int) -> Tensor:
     """Broadcasts to [rows, heads, query, key]."""
     key_positions = ops.arange(keys, dtype="int32")
     conditions = []
@@ -36,19 +36,17 @@ def _mask(attention: Attention, queries: int, keys: int) -> Tensor:
     return reduce(ops.logical_and, conditions)
 
 
-def unnormalized_weights(query: Tensor, key: Tensor, attention: Attention) -> tuple[Tensor, Tensor]:
+def unnormalized_weights(query: Tensor, key: Tensor, mask: Tensor, bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """The softmax's numerators in the compute dtype, and its denominators in float32."""
     # With no ellipsis Keras would transpose the keys, and XLA's CPU compiler would then multiply in float32.
     scores = ops.cast(ops.einsum("...qd,...kd->...qk", query, key), "float32")
-    if attention.bias is not None:
-        scores = scores + attention.bias
-    scores = ops.where(_mask(attention, query.shape[2], key.shape[2]), scores, MASKED)
+    scores = ops.where(mask, scores if bias is None else scores + bias, MASKED)
     weights = ops.exp(scores - ops.stop_gradient(ops.max(scores, axis=-1, keepdims=True)))
     return ops.cast(weights, query.dtype), ops.sum(weights, axis=-1, keepdims=True)
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, attention: Attention) -> Tensor:
     """T5's attention, which has no 1/sqrt(head_dim), on [rows, heads, length, head_dim]."""
-    weights, total = unnormalized_weights(query, key, attention)
+    weights, total = unnormalized_weights(query, key, mask_of(attention, query.shape[2], key.shape[2]), attention.bias)
     # Normalizing after the product divides head_dim numbers for each query instead of one for each key.
     return ops.cast(ops.cast(ops.matmul(weights, value), "float32") / total, value.dtype)

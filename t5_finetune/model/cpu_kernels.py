@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from keras import ops
 
-from t5_finetune.model.attention import Attention, unnormalized_weights
+from t5_finetune.model.attention import Attention, mask_of, unnormalized_weights
 from t5_finetune.model.batch import Tensor
 
 
@@ -37,11 +37,11 @@ def attend(query: Tensor, key: Tensor, value: Tensor, attention: Attention) -> T
     dtype = ops.dtype(value)
 
     @ops.custom_gradient
-    def kernel(query: Tensor, key: Tensor, value: Tensor, *bias: Tensor) -> tuple[Tensor, Callable]:
-        weights, total = unnormalized_weights(query, key, attention._replace(bias=bias[0] if bias else None))
+    def kernel(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, *bias: Tensor) -> tuple[Tensor, Callable]:
+        weights, total = unnormalized_weights(query, key, mask, *bias)
         mixed = ops.cast(ops.matmul(weights, value), "float32") / total
 
-        def gradients(upstream: Tensor) -> tuple[Tensor, ...]:
+        def gradients(upstream: Tensor) -> tuple[Tensor | None, ...]:
             for_mixed = ops.cast(ops.cast(upstream, "float32") / total, dtype)
             mean = ops.sum(ops.cast(for_mixed, "float32") * mixed, axis=-1, keepdims=True)
             for_weights = ops.cast(_by_transposed(for_mixed, value), "float32")
@@ -49,8 +49,9 @@ def attend(query: Tensor, key: Tensor, value: Tensor, attention: Attention) -> T
             for_key = transposed(ops.matmul(transposed(query), for_scores))
             for_value = transposed(ops.matmul(transposed(for_mixed), weights))
             for_bias = [ops.sum(ops.cast(for_scores, "float32"), axis=0) for _ in bias]
-            return ops.matmul(for_scores, key), for_key, for_value, *for_bias
+            return ops.matmul(for_scores, key), for_key, for_value, None, *for_bias
 
         return ops.cast(mixed, dtype), gradients
 
-    return kernel(query, key, value, *([] if attention.bias is None else [attention.bias]))
+    mask = mask_of(attention, query.shape[2], key.shape[2])
+    return kernel(query, key, value, mask, *([] if attention.bias is None else [attention.bias]))

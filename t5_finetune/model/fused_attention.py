@@ -30,7 +30,12 @@ _BACKWARD_PRODUCTS = {
 
 def _settings(scores_shape: tuple[int, ...], causal: bool, backward: bool) -> str:
     settings = {
-        "algorithm": {"math_type": "TENSOR_OP_MATH", "tuning_knobs": {"17": "1", "24": "0"}, "workspace_size": "0"},
+        "algorithm": {
+            "math_type": "TENSOR_OP_MATH",
+            "tuning_knobs": {"17": "1", "24": "0"},
+            "is_cudnn_frontend": True,
+            "workspace_size": "0",
+        },
         "fmha_scale": 1.0,
         "intermediate_tensor_shape": {
             "element_type": "BF16",

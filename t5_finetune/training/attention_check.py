@@ -43,9 +43,9 @@ def _cases(config: ModelConfig, source_length: int, target_length: int) -> _Case
             random.standard_normal((3, config.heads, length, config.head_dim), np.float32)
             for length in (queries, keys, keys, queries)
         )
-        lengths = (np.array([length, length // 2 + 1, 0], np.int32) for length in (queries, keys))
+        query_lengths, key_lengths = (np.array([n, n // 2 + 1, 0], np.int32) for n in (queries, keys))
         bias = random.standard_normal((config.heads, queries, keys), np.float32) if has_bias else None
-        return _Case(query / np.float32(config.head_dim**0.5), key, value, upstream, *lengths, bias)
+        return _Case(query / np.float32(config.head_dim**0.5), key, value, upstream, query_lengths, key_lengths, bias)
 
     return _Cases(
         case(source_length, source_length, True),

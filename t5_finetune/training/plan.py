@@ -28,7 +28,7 @@ def plan_passes(workload: Workload, needs: MemoryNeeds, stepper: Stepper) -> Pla
     replicas = len(engine.devices) * (engine.cluster.size if engine.cluster else 1)
     shapes = 1 if workload.is_balanced else _number_of_shapes(workload.steps, engine.on_gpu)
     examples = -(-workload.batch_size // replicas)
-    free_bytes = min(engine.free_bytes())
+    cpu_room = 0 if engine.on_gpu else min(engine.free_bytes())
     correction = 1.0  # how far the guess has proved too low
 
     def planner_for(passes: int) -> Planner:
@@ -36,7 +36,7 @@ def plan_passes(workload: Workload, needs: MemoryNeeds, stepper: Stepper) -> Pla
         return Planner(lengths, batch_size, replicas, passes, shapes, longest, is_balanced)
 
     def room(planner: Planner) -> int:
-        return needs.with_passes(planner.accumulate).room() if engine.on_gpu else free_bytes
+        return needs.with_passes(planner.accumulate).room() if engine.on_gpu else cpu_room
 
     def seems_to_fit(planner: Planner) -> bool:
         return needs.pass_bytes(planner.shapes[-1]) * correction <= room(planner)

@@ -20,7 +20,9 @@ from t5_finetune.settings.decoding import Decoding
 from t5_finetune.text.tokenizers import kinds
 from t5_finetune.weights.checkpoint import Checkpoint, Tensors, take_all
 
-FORMAT_VERSION = 2  # 1 had no tokenizer.json, tokenizer options, padding id, position bias in every layer or adapter
+# 1 had no tokenizer.json, tokenizer options, padding id, position bias in every layer or adapter.
+# 2 always had optimizer state for every row of the embedding.
+FORMAT_VERSION = 3
 MANIFEST = "t5_finetune.json"
 WEIGHTS = "weights.safetensors"
 FROZEN = "frozen.safetensors"
