@@ -70,7 +70,8 @@ def memory(output):
 
 
 def test_a_batch_that_is_too_large_is_accumulated(tmp_path):
-    assert "accumulated over" in finetune("--gpus 1 --memory-gb 8", job(tmp_path, length=2048))
+    output = finetune("--gpus 1 --memory-gb 8", job(tmp_path, length=2048))
+    assert "accumulated over" in output and "Attention uses plain products" in output
 
 
 def test_a_gpu_with_no_room_for_a_copy_of_the_gradients_joins_the_all_reduce(tmp_path):

@@ -16,6 +16,7 @@ from t5_finetune.feed.updates import Update
 from t5_finetune.machine.hardware import cpu_has_bfloat16
 from t5_finetune.model import fused_attention
 from t5_finetune.model.activation import activate
+from t5_finetune.training import attention_check
 from t5_finetune.training.attention_check import fused_attention_fault
 
 pytestmark = pytest.mark.both_backends
@@ -60,6 +61,17 @@ def test_the_check_finds_a_kernel_that_is_wrong_or_fails(monkeypatch):
     assert fused_attention_fault(engine, CHECKPOINT.config, 8, 8).startswith("it fails with")  # a CPU has no cuDNN
     monkeypatch.setattr(engine, "custom_call", partial(like_cudnn, ignore_lengths=True))
     assert fused_attention_fault(engine, CHECKPOINT.config, 8, 8) == "its results differ"
+
+
+def test_a_check_that_ended_its_process_is_not_made_again(monkeypatch, tmp_path, capsys):
+    monkeypatch.setenv("T5_FINETUNE_CACHE", str(tmp_path))
+    engine, notes = placed(CHECKPOINT).engine, []
+    monkeypatch.setattr(attention_check, "fused_attention_fault", lambda *_: notes.extend(tmp_path.glob("attention/*")))
+    assert attention_check.use_fused_attention(engine, CHECKPOINT.config, 8, 8) and not notes[0].exists()
+    notes[0].touch()
+    monkeypatch.setattr("psutil.pid_exists", lambda number: False)
+    assert not attention_check.use_fused_attention(engine, CHECKPOINT.config, 8, 8) and len(notes) == 1
+    assert "an earlier run ended" in capsys.readouterr().err
 
 
 @pytest.mark.slow

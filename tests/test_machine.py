@@ -39,7 +39,8 @@ def test_unlike_cards_have_no_compile_cache(monkeypatch):
 @pytest.mark.slow
 def test_selftest_passes_on_logical_cpus_and_says_that_they_are():
     report = cli("selftest", "--backend", "jax").stdout
-    assert report.count("\nok ") == len(selftest.CHECKS) and "no GPU was checked" in report
+    assert report.count("\nok ") == len(selftest.CHECKS) - 1 and "no GPU was checked" in report
+    assert "\nskipped cuDNN" in report
 
 
 def test_selftest_reports_a_check_that_hangs(monkeypatch):

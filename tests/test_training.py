@@ -342,7 +342,8 @@ def test_attention_dropout_drops_a_key_for_a_whole_head():
 
 @pytest.mark.slow
 def test_sums_are_bfloat16_for_one_pass_and_float32_for_several(plain, monkeypatch):
-    model = placed(CHECKPOINT, train=True, cpu_replicas=2, precision="bfloat16", **RECIPE)
+    replicas = 2 if os.environ["KERAS_BACKEND"] == "jax" else 1  # TensorFlow cannot all-reduce bfloat16 on GPUs
+    model = placed(CHECKPOINT, train=True, cpu_replicas=replicas, precision="bfloat16", **RECIPE)
     trainer = model.make_trainer()
     assert trainer.stepper.held_bytes() / CHECKPOINT.parameters == pytest.approx(14, abs=0.2)
     monkeypatch.setattr(model.engine, "free_bytes", lambda: [1, 1])

@@ -131,6 +131,7 @@ class Engine(ABC):
     on_gpu: bool
     has_bfloat16: bool
     cluster: Cluster | None
+    sums_in_bfloat16: bool = True  # whether gradients can be kept, and all-reduced, in it
     memory_limit: int | None = None  # the user's, in bytes
 
     @abstractmethod

@@ -51,6 +51,7 @@ class TensorFlowEngine(Engine):
     def __init__(self, replicas: Replicas, has_bfloat16: bool, cluster: Cluster | None) -> None:
         self.replicas, self.has_bfloat16, self.cluster = replicas, has_bfloat16, cluster
         self.devices, self.on_gpu = replicas.devices, replicas.on_gpu
+        self.sums_in_bfloat16 = replicas.in_sync == 1  # neither NcclAllReduce nor the collective operations take it
 
     @contextmanager
     def scope(self) -> Iterator[None]:

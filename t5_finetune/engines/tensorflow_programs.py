@@ -66,14 +66,15 @@ class ReplicatedProgram:
 
         self._compiled = graph(on_a_replica, jit_compile=True)
 
-    def _trace(self, parts: Sequence[_OnReplicas]) -> Any:
+    def _trace(self, parts: Sequence[_OnReplicas], compiling: bool) -> Any:
         trees = [part.trees for part in parts]
         # The trace outlives these tensors, and must not keep them.
         layout = tf.nest.map_structure(lambda leaf: None if leaf is None else 0, trees)
         replicas, compiled, weights = self._replicas, self._compiled, self._weights
 
         def on_all(leaves: list[Any]) -> list[tuple[Tree, Tree]]:
-            return replicas.call_on_each(compiled, list(zip(weights, *_with_leaves(layout, leaves), strict=True)))
+            arguments = list(zip(weights, *_with_leaves(layout, leaves), strict=True))
+            return replicas.call_on_each(compiled, arguments, compiling)
 
         return graph(on_all).get_concrete_function(_leaves(trees))
 
@@ -83,10 +84,13 @@ class ReplicatedProgram:
         key = tuple(part.shapes for part in parts)
         try:
             with reporting_memory():
-                if key not in self._traced:
-                    self._traced[key] = self._trace(parts)
+                if key in self._traced:
+                    traced = self._traced[key] = self._traced[key] or self._trace(parts, compiling=False)
+                else:  # the trace in which GPUs wait for the first serves only once
+                    traced = self._trace(parts, compiling=self._replicas.has_several_gpus)
+                    self._traced[key] = None if self._replicas.has_several_gpus else traced
                 # The public call checks each of hundreds of arguments, which takes as long as a step of decoding.
-                traced, arguments = self._traced[key], [argument for part in parts for argument in part.arguments]
+                arguments = [argument for part in parts for argument in part.arguments]
                 outputs, after = zip(*traced._call_flat(arguments, traced.captured_inputs), strict=True)
                 if not before.in_variables:
                     state.value = _OnReplicas(after)

@@ -40,8 +40,9 @@ def on_the_host(arrays: Any) -> Any:
 class Replicas:
     def __init__(self, devices: list[str], host: str, cluster_strategy: Any = None) -> None:
         self.devices, self.host, self.on_gpu = devices, host, "GPU" in devices[0]
-        # On GPUs the strategy's default is NCCL through collective operations. NcclAllReduce has no bfloat16.
-        reducer = None if self.on_gpu else tf.distribute.ReductionToOneDevice()
+        self.has_several_gpus = self.on_gpu and len(devices) > 1  # each compiles for itself, where CPUs share
+        # Gradients are summed in buckets that are already joined, so the strategy is to pack nothing.
+        reducer = tf.distribute.NcclAllReduce(num_packs=0) if self.on_gpu else tf.distribute.ReductionToOneDevice()
         self.strategy = tf.distribute.MirroredStrategy(devices, reducer)
         self._reducing_strategy = cluster_strategy or self.strategy
         self.in_sync: int = self._reducing_strategy.num_replicas_in_sync  # over all machines
@@ -57,8 +58,12 @@ class Replicas:
         with tf.device(self.devices[replica]):
             return concrete(*arguments[replica])
 
-    def call_on_each(self, program: Any, arguments: Sequence[tuple]) -> list:
-        return [self.call_on(replica, program, arguments) for replica in range(len(self.devices))]
+    def call_on_each(self, program: Any, arguments: Sequence[tuple], compiling: bool = False) -> list:
+        """While `compiling`, the others wait for the first replica, and then find its program in the compile cache."""
+        first = self.call_on(0, program, arguments)
+        results = [leaf for leaf in tf.nest.flatten(first) if leaf is not None]
+        with tf.control_dependencies(results if compiling else []):
+            return [first, *(self.call_on(replica, program, arguments) for replica in range(1, len(self.devices)))]
 
     def all_reduce(self, buckets: Sequence[Sequence[Any]], shapes: Sequence[tuple[int, ...]]) -> None:
         """Inside a graph, replace each replica's variables in `buckets` with their sums over all replicas.

@@ -140,19 +140,21 @@ class MirroredStepper(TensorFlowStepper):
     def _make_graphs(self) -> None:
         super()._make_graphs()
         self.update_program, self._update_all = graph(self._apply_update, jit_compile=True), graph(self._update_graph)
+        self._compiling = self._replicas.has_several_gpus
 
     def _apply_update(self, variables: Variables, state: Variables, sums: list[Any], factor: Tensor) -> Tensor:
         new_values, metrics = self._updated(read(variables), state, self._sums.values_of(sums), factor)
         _assign(variables, new_values)
         return metrics
 
-    def _update_graph(self, factor: Tensor) -> Tensor:
+    def _update_graph(self, factor: Tensor, compiling: bool) -> Tensor:
         self._sums.all_reduce()
         arguments = [(*each, factor) for each in zip(self._trained, self._state, self._sums.buckets, strict=True)]
-        return self._replicas.call_on_each(self.update_program, arguments)[0]
+        return self._replicas.call_on_each(self.update_program, arguments, compiling)[0]
 
     def _update(self, factor: Tensor) -> Tensor:
-        return self._update_all(factor)
+        compiling, self._compiling = self._compiling, False
+        return self._update_all(factor, compiling)
 
     def update_arguments(self) -> tuple:
         return self._trained[0], self._state[0], self._sums.buckets[0], tf.constant(1.0)

@@ -37,7 +37,7 @@ def _view(memory: Tensor, shape: tuple[int, ...], dtype: Any) -> Tensor:
 
 
 class Sums:
-    """A bucket is one sum in its own shape, or several of one dtype joined end to end. A lone replica joins nothing."""
+    """A bucket is one sum in its own shape, or several joined end to end. A lone replica joins nothing."""
 
     def __init__(
         self, replicas: Replicas, parameters: Mapping[str, Parameter], zero_totals: Totals, dtype: str
@@ -47,11 +47,8 @@ class Sums:
         self._sizes = [math.prod(shape) for shape in self._shapes]
         dtypes = [parameter.gradient_dtype(dtype) for parameter in parameters.values()]
         dtypes += ["float32" for _ in zero_totals]
-        self._groups: list[list[int]] = []
-        for kind in dict.fromkeys(dtypes):
-            places = [place for place in range(len(dtypes)) if dtypes[place] == kind]
-            groups = in_groups([self._sizes[place] for place in places], BUCKET_VALUES if replicas.in_sync > 1 else 0)
-            self._groups += [[places[member] for member in group] for group in groups]
+        assert dtype == "float32" or replicas.in_sync == 1
+        self._groups = in_groups(self._sizes, BUCKET_VALUES if replicas.in_sync > 1 else 0)
         self.shapes = [self._bucket_shape(group) for group in self._groups]
         self._dtypes = [tf.as_dtype(dtypes[group[0]]) for group in self._groups]
         self.buckets: list[list[Any]] = []  # for each replica, its variables

@@ -22,6 +22,7 @@ from t5_finetune.settings.jobs import Selftest
 CHECKS = {
     "logits": "Logits match the CPU's",
     "generation": "Generation matches the CPU's",
+    "attention": "cuDNN's fused attention matches plain attention",
     "precision": "bfloat16's loss curve follows float32's",
     "replicas": "Several devices equal one",
     "resume": "A stopped run resumes",

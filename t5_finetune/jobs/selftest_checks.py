@@ -122,6 +122,14 @@ class Checks:
             same += sum(ours == theirs for ours, theirs in zip(found, expected, strict=True))
         return same == 2 * len(sources), f"{same} of {2 * len(sources)} outputs are the same, greedy and with 4 beams"
 
+    def attention(self) -> tuple[bool, str]:
+        if not (self._engine.on_gpu and self._engine.has_bfloat16):
+            raise Skipped("it needs a GPU with bfloat16")
+        from t5_finetune.training.attention_check import fused_attention_fault
+
+        fault = fused_attention_fault(self._engine, self._checkpoint.config, 256, 32)
+        return fault is None, f"{fault}; runs will use plain attention" if fault else "outputs and gradients agree"
+
     def precision(self) -> tuple[bool, str]:
         if self._engine.on_gpu and not self._engine.has_bfloat16:
             raise Skipped("these cards have no bfloat16, and train in float32")

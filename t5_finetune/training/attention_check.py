@@ -1,14 +1,18 @@
 """Tries the fused attention kernel on the user's own card, and lets training use it only if it equals the plain one."""
 
+import os
+import platform
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+import psutil
 from keras import ops
 
 from t5_finetune.console import excerpt, say
 from t5_finetune.engines.base import Engine
+from t5_finetune.files import cache_folder
 from t5_finetune.model.attention import Attention, attend
 from t5_finetune.model.batch import Tensor, Weights
 from t5_finetune.model.config import ModelConfig
@@ -91,13 +95,27 @@ def fused_attention_fault(engine: Engine, config: ModelConfig, source_length: in
     try:
         norms = np.array(engine.replicate(partial(_norms, engine), {})([cases] * len(engine.devices)))
     except Exception as error:  # each compiler and each release of cuDNN has its own kinds
-        return f"it fails with {type(error).__name__}: {excerpt(str(error), 120)}"
+        return f"it fails with {type(error).__name__}: {excerpt(str(error), 160)}"
     # Written so that a NaN, or a result of nothing but zeros, fails too.
     return None if (norms[..., 1] < _TOLERANCE * norms[..., 0]).all() else "its results differ"
 
 
+def _guarded_fault(engine: Engine, config: ModelConfig, source_length: int, target_length: int) -> str | None:
+    """A kernel can also end the process. A note that is left during the check tells the next run so."""
+    notes = cache_folder("attention")
+    for note in notes.glob(f"{platform.node()} {engine.name} *"):
+        if not psutil.pid_exists(int(note.name.split()[-1])):
+            return f"an earlier run ended while it did so. Delete '{note}' to try again"
+    note = notes / f"{platform.node()} {engine.name} {os.getpid()}"
+    note.touch()
+    try:
+        return fused_attention_fault(engine, config, source_length, target_length)
+    finally:
+        note.unlink(missing_ok=True)
+
+
 def use_fused_attention(engine: Engine, config: ModelConfig, source_length: int, target_length: int) -> bool:
-    fault = fused_attention_fault(engine, config, source_length, target_length)
+    fault = _guarded_fault(engine, config, source_length, target_length)
     if fault:
-        say(f"Attention uses plain products, which are slower. cuDNN's kernel was tried on this card, and {fault}")
+        say(f"Attention uses plain products, which are slower. cuDNN's kernel was tried on this card, and {fault}.")
     return fault is None

@@ -61,7 +61,8 @@ class MemoryNeeds:
 
     def with_passes(self, passes: int) -> "MemoryNeeds":
         """A lone pass's gradients are kept and all-reduced as they were computed. Longer sums need float32."""
-        is_narrow = passes == 1 and not self.settings.shard  # which sends weights through the sums
+        # Sharding sends weights through the sums.
+        is_narrow = passes == 1 and self.engine.sums_in_bfloat16 and not self.settings.shard
         return replace(self, sums_dtype=self.dtype if is_narrow else "float32")
 
     @property
