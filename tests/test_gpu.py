@@ -56,6 +56,15 @@ def job(folder, vocab_size=1000, length=16, valid=2):
     return ["-m", "t5_finetune", "finetune", *files, *recipe]
 
 
+def job_with_every_token(folder, vocab_size):
+    """So that the whole embedding is trained."""
+    arguments, words = job(folder, vocab_size), [f"w{number}" for number in range(vocab_size - 4)]
+    rows = (f"\n{' '.join(words[start : start + 14])}\tw0 w1 w2 w3" for start in range(0, len(words), 14))
+    with (folder / "train.tsv").open("a") as file:
+        file.writelines(rows)
+    return arguments
+
+
 def finetune(cards, arguments, code=0, **variables):
     output = output_of(start(cards, arguments, **variables), code)
     assert "CPU." not in output and "Warning" not in output
@@ -75,7 +84,9 @@ def test_a_batch_that_is_too_large_is_accumulated(tmp_path):
 
 
 def test_a_gpu_with_no_room_for_a_copy_of_the_gradients_joins_the_all_reduce(tmp_path):
-    output = finetune("--gpus 2 --memory-gb 4 --taken-gb 0.95", [*job(tmp_path, 500_000), "--batch-size", 2])
+    output = finetune(
+        "--gpus 2 --memory-gb 4 --taken-gb 0.95", [*job_with_every_token(tmp_path, 500_000), "--batch-size", 2]
+    )
     _, held, free = memory(output)
     assert free - held < held / 4 and "/GPU:1 50%" in output
 
@@ -94,7 +105,7 @@ def test_validation_that_cannot_fit_is_refused_before_the_first_update(tmp_path)
 
 
 def test_a_model_that_does_not_fit_is_refused_with_a_remedy_that_works(tmp_path):
-    cards, arguments = "--gpus 1 --memory-gb 3", [*job(tmp_path, 600_000), "--batch-size", 1]
+    cards, arguments = "--gpus 1 --memory-gb 3", [*job_with_every_token(tmp_path, 600_000), "--batch-size", 1]
     refusal = finetune(cards, arguments, code=2)
     assert "has 1.19 GB free" in refusal and "state take 1.23 GB" in refusal
     remedy = re.search(r"It should fit with (.*?)(, or with|\.$)", refusal, re.MULTILINE)[1]

@@ -162,3 +162,17 @@ def test_a_saved_models_example_reads_and_writes_the_new_tokens(tmp_path, reques
     expected = load_model(model).generate(texts, max_length=6, max_source_length=16, restore=False)
     assert served.stdout == "\n".join(expected) + "\n", served.stderr
     assert any(token in "".join(expected) for token in ("{", "}", "\n", "<sep>"))
+
+
+def test_accents_that_stand_apart_from_their_letters_get_the_same_tokens(pieces):
+    import unicodedata
+
+    from t5_finetune import adapt_tokenizer
+
+    target, found = "The library opens for Zoë Núñez in March", []
+    for form in ("NFC", "NFD"):
+        typed = unicodedata.normalize(form, target)
+        tokenizer = adapt_tokenizer(pieces, [("The library opens in March", typed)], max_unknown=1)
+        assert tokenizer.decode(tokenizer.encode(typed)) == target
+        found.append((tokenizer.vocab_size, tokenizer.encode(typed)))
+    assert found[0] == found[1]

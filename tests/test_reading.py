@@ -231,3 +231,13 @@ def test_public_files_lose_no_row_and_no_character(name, columns, count):
         with path.open(encoding="utf-8", newline="") as file:
             rows = list(csv.reader(file, delimiter="\t", quoting=csv.QUOTE_NONE if columns else csv.QUOTE_MINIMAL))
         assert pairs == [(row[1].strip(), row[2 if columns else 0].strip()) for row in rows]
+
+
+def test_a_table_in_a_markdown_fence_gives_only_its_rows(tmp_path):
+    from t5_finetune.settings.data import Reading
+    from t5_finetune.text.reading.pairs import PairFile
+
+    (tmp_path / "copied.csv").write_text("```csv\narticle,headline\nThe pool opens.,Pool\nIt rains.,Rain\n```\n")
+    for targets in (True, False):
+        records = PairFile(str(tmp_path / "copied.csv"), Reading(), targets)
+        assert [record.source for record in records] == ["The pool opens.", "It rains."]

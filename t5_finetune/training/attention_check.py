@@ -95,7 +95,8 @@ def fused_attention_fault(engine: Engine, config: ModelConfig, source_length: in
     try:
         norms = np.array(engine.replicate(partial(_norms, engine), {})([cases] * len(engine.devices)))
     except Exception as error:  # each compiler and each release of cuDNN has its own kinds
-        return f"it fails with {type(error).__name__}: {excerpt(str(error), 160)}"
+        reason = str(error).rpartition('\n  File "')[2].split("\n\n", 1)[-1]  # TensorFlow begins with a traceback
+        return f"it fails with {type(error).__name__}: {excerpt(reason, 160)}"
     # Written so that a NaN, or a result of nothing but zeros, fails too.
     return None if (norms[..., 1] < _TOLERANCE * norms[..., 0]).all() else "its results differ"
 

@@ -132,7 +132,7 @@ def failures_leave_the_allocator_whole():
     from t5_finetune.training import memory
 
     memory._VALUE_BYTES["bfloat16"] = 0.01
-    model, data = model_of(1000), examples(16, 2048)
+    model, data = model_of(1000), examples(16, 3072)
     trainer, failures = model.make_trainer(), []
     check = trainer.stepper.check_memory
 
@@ -156,7 +156,7 @@ def failures_leave_the_allocator_whole():
     # A pass that was never planned loses the model. That is said, and the process still ends in order.
     for expected in ("higher --accumulate", "new process"):
         try:
-            trainer.stepper.accumulate([empty_batch(Shape(16, 2048, 8, 32768, 64, 16), model.config)], True)
+            trainer.stepper.accumulate([empty_batch(Shape(16, 3072, 8, 49152, 64, 16), model.config)], True)
         except OutOfMemory as error:
             assert expected in str(error)
         else:

@@ -13,6 +13,7 @@ from t5_finetune.text.reading.table import Malformed, Row, Table
 from t5_finetune.text.reading.text_file import MAX_RECORD, LocalFile, lines, open_text, suffix, too_long
 
 _DECLARED = re.compile(r"sep=(.)\n")  # Excel's first line
+_FENCE = "```"  # around a table that was copied from Markdown
 _NO_DELIMITER = "\0"
 _DELIMITER_NAMES = {"\t": "tabs", ",": "commas", ";": "semicolons"}
 _SAMPLE_LINES = 500
@@ -132,9 +133,12 @@ def delimited_table(path: LocalFile, encoding: str, options: Reading, needs_targ
     else:
         quoted = delimiter not in ("\t", _NO_DELIMITER) or _tabs_are_quoted(path, encoding)
 
+    is_fenced = delimiter != _NO_DELIMITER and any(line.startswith(_FENCE) for line in sample[:1])
+
     def rows() -> Iterator[Row]:
         with open_text(path, encoding) as file:
-            yield from islice(_parse(lines(file, path), delimiter, quoted, path), 1 if is_declared else 0, None)
+            found = islice(_parse(lines(file, path), delimiter, quoted, path), 1 if is_declared else 0, None)
+            yield from (row for row in found if row[1] != [_FENCE]) if is_fenced else found
 
     if delimiter == _NO_DELIMITER:
         form = "one column, not divided at any mark"

@@ -7,6 +7,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 
+import regex
+
 from t5_finetune.console import say
 from t5_finetune.errors import UserError
 from t5_finetune.text.tokenizers.base import Tokenizer, check_text
@@ -19,6 +21,7 @@ _SAMPLE_CHARACTERS = 3_000_000
 _PLACES_TRIED = 10
 _NAMED = 12  # characters that a message lists
 _BREAK = re.compile(r"[\n\r\t] {0,32}")  # with the indentation after it
+_ACCENTED = regex.compile(r"\P{M}\p{M}+")
 _LOOK_ALIKES = dict(zip("{}<>[]\\^`~|“”‘’«»—–", '()()()/*\'-/""\'\'""--', strict=True))
 
 
@@ -45,10 +48,14 @@ def _survey(tokenizer: Tokenizer, pairs: Iterable[tuple[str, str]], new_tokens: 
     survey, stride = _Survey(), 1
     special, whole = _any_of(tokenizer.special_tokens()), _any_of([*tokenizer.special_tokens(), *new_tokens])
     targets: list[str] = []
+    # Some files hold a letter and its accent apart. Most tokenizers join them, and then need the joined character.
+    joins_accents = tokenizer.ids("e\u0301") == tokenizer.ids("\u00e9")
 
     def count() -> None:
         text = "\0".join(targets)
         check_text(text)
+        if joins_accents and not unicodedata.is_normalized("NFC", text):
+            text = _ACCENTED.sub(lambda found: unicodedata.normalize("NFC", found[0]), text)
         survey.specials.update(special.findall(text))
         survey.breaks.update(_BREAK.findall(text))
         survey.characters.update(whole.sub("", text))

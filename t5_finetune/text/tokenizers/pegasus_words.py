@@ -5,9 +5,9 @@ Exports hold a copy of this file, so it imports nothing of t5-finetune.
 
 import re
 import unicodedata
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import lru_cache
-from itertools import repeat
+from itertools import chain, repeat
 
 import regex
 import rjieba
@@ -63,6 +63,19 @@ def _any_of(tokens: Collection[str]) -> re.Pattern[str]:
     return re.compile(f"({'|'.join(choices)})")
 
 
+class _WordIds(dict[str, tuple[int, ...]]):
+    """Each word's ids, kept as it is first met. A text's words are then looked up with no loop in Python."""
+
+    def __init__(self, vocab: Mapping[str, int], spell: Callable[[str], tuple[int, ...]]) -> None:
+        self._vocab, self._spell = vocab, spell
+
+    def __missing__(self, word: str) -> tuple[int, ...]:
+        if len(self) >= _CACHED_WORDS:
+            self.clear()
+        ids = self[word] = (self._vocab[word],) if word in self._vocab else self._spell(word)
+        return ids
+
+
 class PegasusWords:
     def __init__(self, tokens: list[str], added: Mapping[str, int]) -> None:
         """`added` are tokens that are found whole, before any other step. Those that `tokens` lacks follow them."""
@@ -73,7 +86,7 @@ class PegasusWords:
         self.added, self._unknown_id = added, self.vocab["[UNK]"]
         self._added_pattern = _any_of(added)
         self._word_piece = WordPiece(self.vocab, unk_token="[UNK]", max_input_chars_per_word=200)
-        self._cached_spelling = lru_cache(_CACHED_WORDS)(self._spelling)
+        self._ids_of_word = _WordIds(self.vocab, self._spelling)
 
     def _spelling(self, word: str) -> tuple[int, ...]:
         if _ALL_IDEOGRAPHS.fullmatch(word):
@@ -82,14 +95,7 @@ class PegasusWords:
         return tuple([piece.id for part in parts for piece in self._word_piece.tokenize(part)])
 
     def _word_ids(self, text: str) -> list[int]:
-        ids: list[int] = []
-        listed = self.vocab.get
-        for word in rjieba.cut(_normalize(text), False):
-            if (number := listed(word)) is None:
-                ids += self._cached_spelling(word)
-            else:
-                ids.append(number)
-        return ids
+        return list(chain.from_iterable(map(self._ids_of_word.__getitem__, rjieba.cut(_normalize(text), False))))
 
     def ids(self, text: str) -> list[int]:
         if not self.added:
