@@ -11,6 +11,6 @@ def balanced(lengths: np.ndarray, batch_size: int) -> np.ndarray:
     """A new order for examples that are already shuffled, whose tokens are `lengths`. A last short update stays."""
     updates = len(lengths) // batch_size
     whole = updates * batch_size
-    strata = np.argsort(lengths[:whole], kind="stable").reshape(batch_size, updates)
+    strata = np.argsort(lengths[:whole], kind="stable").astype(np.uint32).reshape(batch_size, updates)
     strata.sort(axis=1)  # each goes back to its shuffled order
-    return np.concatenate([strata.T.ravel(), np.arange(whole, len(lengths))])
+    return np.concatenate([strata.T.ravel(), np.arange(whole, len(lengths), dtype=np.uint32)])

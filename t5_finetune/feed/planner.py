@@ -17,6 +17,7 @@ from t5_finetune.model.config import ModelConfig
 
 _COVERED = 0.99  # of updates fit the largest shape
 _SIMULATED_UPDATES = 200
+_SORTED_LENGTHS = 100_000
 
 
 class Workload(NamedTuple):
@@ -69,9 +70,11 @@ def _packed_rows(microbatches: list[Microbatch], shape: Shape) -> int:
 def _simulated_updates(lengths: np.ndarray, batch_size: int, is_balanced: bool) -> np.ndarray:
     """[updates, examples, 2]."""
     count = min(_SIMULATED_UPDATES, max(20, 50_000 // batch_size))
-    places = np.random.default_rng(0).random((count, batch_size))  # as shares of the way through the data
+    random = np.random.default_rng(0)
+    places = random.random((count, batch_size))  # as shares of the way through the data
     if is_balanced:
-        places, lengths = (places + np.arange(batch_size)) / batch_size, lengths[np.argsort(lengths.sum(axis=1))]
+        sample = lengths[random.integers(len(lengths), size=_SORTED_LENGTHS)]
+        places, lengths = (places + np.arange(batch_size)) / batch_size, sample[np.argsort(sample.sum(axis=1))]
     return lengths[(places * len(lengths)).astype(int)]
 
 
