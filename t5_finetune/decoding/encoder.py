@@ -12,17 +12,18 @@ from t5_finetune.decoding.shapes import EncoderShape, encoder_length, power_of_t
 from t5_finetune.engines.base import Held, Program
 
 # Sums run over blocks of cells. A source that begins at a block's start is summed alike whatever shares its row.
+# Under bfloat16 an output may depend on its neighbours anyway, so there sources follow one another with no gap.
 _BLOCK = 64
 _LONGEST_SHARED_ROW = 512  # attention's cost grows with a row's length, so only a longer source gets a longer row
 
 Places = dict[Request, tuple[int, int]]  # each one's row, counted over all replicas, and its first cell
 
 
-def _cells(request: Request) -> int:
-    return -(-len(request.source) // _BLOCK) * _BLOCK
+def _cells(request: Request, block: int) -> int:
+    return -(-len(request.source) // block) * block
 
 
-def pack(requests: Sequence[Request], rows: int, length: int) -> Places:
+def pack(requests: Sequence[Request], rows: int, length: int, block: int) -> Places:
     """The first request, and then the longest that fit, each in the first row that has room."""
     places: Places = {}
     left = [requests[0], *sorted(requests[1:], key=lambda request: -len(request.source))]
@@ -31,7 +32,7 @@ def pack(requests: Sequence[Request], rows: int, length: int) -> Places:
         for request in left:
             if filled + len(request.source) <= length:
                 places[request] = row, filled
-                filled += _cells(request)
+                filled += _cells(request, block)
             else:
                 skipped.append(request)
         left = skipped
@@ -41,10 +42,11 @@ def pack(requests: Sequence[Request], rows: int, length: int) -> Places:
 class Encoder:
     def __init__(self, runtime: Runtime, program: Program, prepared: Held) -> None:
         self._runtime, self._program, self._prepared = runtime, program, prepared
+        self._block = _BLOCK if runtime.model.dtype == "float32" else 1
 
     def _ideal(self, requests: Sequence[Request], fits: Callable[[EncoderShape], bool]) -> EncoderShape:
         runtime, first = self._runtime, len(requests[0].source)
-        cells = sum(map(_cells, requests)) / runtime.replicas
+        cells = sum(_cells(request, self._block) for request in requests) / runtime.replicas
         longest = max(len(request.source) for request in requests)
         shared = min(max(longest, min(cells, _LONGEST_SHARED_ROW // 2)), _LONGEST_SHARED_ROW)
         length = max(encoder_length(first), power_of_two(shared) if len(requests) > 1 else 0)
@@ -59,7 +61,8 @@ class Encoder:
 
         @cache
         def tokens(shape: EncoderShape) -> int:
-            return sum(len(request.source) for request in pack(requests, shape.rows * runtime.replicas, shape.length))
+            packed = pack(requests, shape.rows * runtime.replicas, shape.length, self._block)
+            return sum(len(request.source) for request in packed)
 
         def cost(shape: EncoderShape) -> float:
             return runtime.costs.encoding(runtime.model.config, shape) / tokens(shape)
@@ -73,7 +76,7 @@ class Encoder:
     def run(self, requests: Sequence[Request], shape: EncoderShape) -> None:
         """Set `encoded` on the first of `requests`, and on those that fit in beside it."""
         replicas, config = self._runtime.replicas, self._runtime.model.config
-        places = pack(requests, shape.rows * replicas, shape.length) if requests else {}
+        places = pack(requests, shape.rows * replicas, shape.length, self._block) if requests else {}
         ids = np.full((replicas, *shape), config.pad_id, np.int32)
         segments = np.full_like(ids, -1)
         for number, (request, (row, start)) in enumerate(places.items()):

@@ -21,6 +21,7 @@ from t5_finetune.decoding.search import Method, Vocabulary
 from t5_finetune.decoding.shapes import EncoderShape, encoder_length
 from t5_finetune.engines.base import Engine, OutOfMemory, Variables
 from t5_finetune.errors import UserError
+from t5_finetune.feed.balance import balanced
 from t5_finetune.feed.examples import Example, batched, check_ids, lengths_of
 from t5_finetune.feed.planner import Planner
 from t5_finetune.model.batch import Totals
@@ -71,7 +72,7 @@ class Predictor:
         """The mean over all target tokens, and the share of them that is predicted right."""
         lengths, size = lengths_of(examples), min(batch_size, len(examples))
         while True:
-            planner = Planner(lengths, size, self._replicas)
+            planner = Planner(lengths, size, self._replicas, is_balanced=True)
             can_shrink = size > self._replicas
             if not can_shrink or self._loss_bytes(planner) <= self.runtime.budget():
                 try:
@@ -88,7 +89,9 @@ class Predictor:
 
     def _totals(self, examples: Sequence[Example], batch_size: int, planner: Planner) -> Totals:
         sums = np.zeros(len(Totals._fields))
-        for group in batched(examples, batch_size):
+        order = np.random.default_rng(0).permutation(len(examples))
+        order = order[balanced(lengths_of(examples).sum(axis=1)[order], batch_size)]
+        for group in batched((examples[number] for number in order), batch_size):
             for batches in planner.batches(group, self._model.config):
                 sums += np.sum(self._loss_totals(batches), axis=0)
         return Totals(*sums.tolist())

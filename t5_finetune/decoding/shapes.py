@@ -74,7 +74,7 @@ class Costs(NamedTuple):
         return self.launching + config.encoder_layers * layer
 
 
-CPU_COSTS, GPU_COSTS = Costs(3e11, 1e8, 35, 4, 512), Costs(1e15, 1e11, 200, 100, 16384)
+CPU_COSTS, GPU_COSTS = Costs(3e11, 1e8, 35, 4, 1024), Costs(1e15, 1e11, 200, 100, 16384)
 
 
 class ShapeChooser(Generic[Shape]):
