@@ -16,6 +16,7 @@ from t5_finetune.model.batch import Batch
 from t5_finetune.model.config import ModelConfig
 
 _COVERED = 0.99  # of updates fit the largest shape
+_WORTH_A_SHAPE = 0.93  # of the next larger one's tokens
 _SIMULATED_UPDATES = 200
 _SORTED_LENGTHS = 100_000
 
@@ -104,7 +105,10 @@ class Planner:
         # Targets are the lesser cost, so all shapes have the same room for them.
         target_tokens = max(target_length, round_up(np.quantile(targets, _COVERED)))
         levels = np.quantile(sources, np.linspace(0, _COVERED, shapes + 1)[1:])
-        capacities = sorted({max(source_length, round_up(level, 6)) for level in levels})
+        capacities: list[int] = []
+        for room in (max(source_length, round_up(level, 6)) for level in reversed(levels)):
+            if not capacities or room < _WORTH_A_SHAPE * capacities[0]:
+                capacities.insert(0, room)
         self.shapes = [
             full._replace(
                 source_tokens=room, target_tokens=target_tokens, packed_rows=int(packed[sources <= room].max())

@@ -26,7 +26,7 @@ def plan_passes(workload: Workload, needs: MemoryNeeds, stepper: Stepper) -> Pla
     """With as few passes as fit, or as many as the user asked for. If one example is too much, say what would do."""
     engine, asked = needs.engine, needs.settings.accumulate
     replicas = len(engine.devices) * (engine.cluster.size if engine.cluster else 1)
-    shapes = 1 if workload.is_balanced else _number_of_shapes(workload.steps, engine.on_gpu)
+    shapes = _number_of_shapes(workload.steps, engine.on_gpu)
     examples = -(-workload.batch_size // replicas)
     cpu_room = 0 if engine.on_gpu else min(engine.free_bytes())
     correction = 1.0  # how far the guess has proved too low
