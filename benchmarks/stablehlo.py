@@ -92,7 +92,8 @@ def _seconds(folder: Path, part: str, steps: int) -> float:
             value = given[str(number)]
         else:
             value = np.random.default_rng(0).random([int(size) for size in sizes], np.float32) / 100
-        arguments.append(jax.device_put(np.asarray(value, np.int64) if kind == "i64" else value))
+        dtype = {"i64": np.int64, "bf16": jax.numpy.bfloat16}.get(kind)
+        arguments.append(jax.device_put(np.asarray(value, dtype)))
     program = get_backend().compile_and_load(text, jax.devices()[:1], get_compile_options(1, 1))
     for step in range(steps + 2):
         if step == 2:
