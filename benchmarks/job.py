@@ -52,6 +52,8 @@ def transformers_job(model_name: str, folder: Path, precision: str, lora_rank: i
         generation_max_length=33,
         report_to="none",
     )
+    if precision == "bfloat16":  # the trainer would generate outside its autocast
+        model.generate = torch.autocast("cuda" if torch.cuda.is_available() else "cpu", torch.bfloat16)(model.generate)
     collator = transformers.DataCollatorForSeq2Seq(tokenizer, model)
     # Without a function for the metrics, the trainer would not generate.
     trainer = transformers.Seq2SeqTrainer(model, arguments, collator, train, valid, compute_metrics=lambda outputs: {})

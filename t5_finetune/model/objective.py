@@ -16,6 +16,13 @@ from t5_finetune.model.t5 import T5
 CHUNK_LOGITS = 2**26  # 256 MB of float32
 
 
+def chunk_count(tokens: int, vocab_size: int, width: int, trains_matrix: bool) -> int:
+    """Chunks need a float32 sum of the matrix's gradient, so they save nothing unless the logits are larger than it."""
+    if trains_matrix and tokens <= 1.25 * width:
+        return 1
+    return min(tokens, -(-tokens * vocab_size // CHUNK_LOGITS))
+
+
 class _Sums(NamedTuple):
     figures: Tensor  # the loss's value, then its totals
     hidden_gradient: Tensor
@@ -40,7 +47,7 @@ class Objective:
         """`trained` are the rows of the matrix that get a gradient; with None, no gradient is made at all."""
         rows = trained or range(0)
         tokens, width = hidden.shape
-        count = min(tokens, -(-tokens * matrix.shape[0] // CHUNK_LOGITS))
+        count = chunk_count(tokens, matrix.shape[0], width, len(rows) == matrix.shape[0])
         if count == 1:
             return self._chunk(hidden, matrix, labels, rows)
         size = -(-tokens // count)

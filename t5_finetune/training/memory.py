@@ -13,7 +13,7 @@ from typing import Any
 from t5_finetune.engines.base import Engine, Footprint, OutOfMemory
 from t5_finetune.feed.layout import Shape
 from t5_finetune.model.config import Adapter, ModelConfig
-from t5_finetune.model.objective import CHUNK_LOGITS
+from t5_finetune.model.objective import chunk_count
 from t5_finetune.model.parameters import KERNEL_ROLES, Parameter
 from t5_finetune.model.tuning import kernels_to_adapt, parameters_to_train
 from t5_finetune.settings.base import flag
@@ -109,7 +109,8 @@ class MemoryNeeds:
         # Trained kernels are cast. Under remat all kernels are stacked, and so are the gradients.
         copies = sum(kernel.size * (kernel.trainable + remat) for kernel in kernels)
         matrix = self.parameters["embedding" if config.tied else "output"]
-        output = matrix.size * matrix.trainable + min(CHUNK_LOGITS, shape.target_tokens * config.vocab_size)
+        chunks = chunk_count(shape.target_tokens, config.vocab_size, config.hidden_dim, matrix.trainable)
+        output = matrix.size * matrix.trainable + shape.target_tokens * config.vocab_size // chunks
         return int(values + _ITEM_BYTES[self.dtype] * copies + 4 * output)
 
     def _would_fit(self, changes: dict[str, Any], shape: Shape, correction: float) -> bool:
