@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from t5_finetune import DataGenerator, load_pairs, load_tokenizer, pseudo_summaries
-from t5_finetune.feed.balance import balanced
-from t5_finetune.feed.examples import Example, batched, lengths_of
+from t5_finetune.feed.balance import shuffled_batches
+from t5_finetune.feed.examples import Example, lengths_of
 from t5_finetune.feed.layout import Shape
 from t5_finetune.feed.planner import Planner
 from t5_finetune.model.config import ModelConfig
@@ -113,10 +113,7 @@ def timed_updates(workload: Workload, examples: list[Example], count: int) -> li
 def as_a_run_deals(workload: Workload, updates: list[list[Example]], is_balanced: bool) -> list[list[Example]]:
     """The same examples, shuffled."""
     examples = [example for update in updates for example in update]
-    order = np.random.default_rng(0).permutation(len(examples))
-    if is_balanced:
-        order = order[balanced(lengths_of(examples).sum(axis=1)[order], workload.batch_size)]
-    return list(batched((examples[number] for number in order), workload.batch_size))
+    return list(shuffled_batches(examples, workload.batch_size, is_balanced))
 
 
 def used_tokens(workload: Workload, examples: list[Example]) -> np.ndarray | None:

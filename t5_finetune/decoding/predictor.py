@@ -21,8 +21,8 @@ from t5_finetune.decoding.search import Method, Vocabulary
 from t5_finetune.decoding.shapes import EncoderShape, encoder_length
 from t5_finetune.engines.base import Engine, OutOfMemory, Variables
 from t5_finetune.errors import UserError
-from t5_finetune.feed.balance import balanced
-from t5_finetune.feed.examples import Example, batched, check_ids, lengths_of
+from t5_finetune.feed.balance import shuffled_batches
+from t5_finetune.feed.examples import Example, check_ids, lengths_of
 from t5_finetune.feed.planner import Planner
 from t5_finetune.model.batch import Totals
 from t5_finetune.model.objective import Objective
@@ -89,9 +89,7 @@ class Predictor:
 
     def _totals(self, examples: Sequence[Example], batch_size: int, planner: Planner) -> Totals:
         sums = np.zeros(len(Totals._fields))
-        order = np.random.default_rng(0).permutation(len(examples))
-        order = order[balanced(lengths_of(examples).sum(axis=1)[order], batch_size)]
-        for group in batched((examples[number] for number in order), batch_size):
+        for group in shuffled_batches(examples, batch_size, is_balanced=True):
             for batches in planner.batches(group, self._model.config):
                 sums += np.sum(self._loss_totals(batches), axis=0)
         return Totals(*sums.tolist())
