@@ -97,4 +97,6 @@ def main(command: str | None = None) -> NoReturn:
         sys.stdout.reconfigure(encoding="utf-8")
     # Importing and tracing make millions of objects that stay. At the default, collecting takes seconds of a start.
     gc.set_threshold(50_000, 20, 100)
-    sys.exit(run([command, *sys.argv[1:]] if command else sys.argv[1:]))
+    exit_code = run([command, *sys.argv[1:]] if command else sys.argv[1:])
+    gc.freeze()  # nor need they be searched for cycles as the process ends
+    sys.exit(exit_code)

@@ -1,18 +1,15 @@
-"""Runs a model without training it, over all of an engine's devices: generation, loss and logits.
+"""Runs a model without training it, over all of an engine's devices: generation, loss and logits."""
 
-Each batch is sized by a reckoning of its memory. One that proves too large harms nothing, and is made smaller.
-"""
-
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from t5_finetune.console import say
-from t5_finetune.decoding.memory import loss_bytes
+from t5_finetune.decoding.held_out_loss import HeldOutLoss
 from t5_finetune.decoding.programs import PaddedPairs, hypotheses, padded_logits
 from t5_finetune.decoding.request import outputs_of, requests_for, source_of, text_of
 from t5_finetune.decoding.runtime import Runtime
@@ -21,11 +18,7 @@ from t5_finetune.decoding.search import Method, Vocabulary
 from t5_finetune.decoding.shapes import EncoderShape, encoder_length
 from t5_finetune.engines.base import Engine, OutOfMemory, Variables
 from t5_finetune.errors import UserError
-from t5_finetune.feed.balance import shuffled_batches
-from t5_finetune.feed.examples import Example, check_ids, lengths_of
-from t5_finetune.feed.planner import Planner
-from t5_finetune.model.batch import Totals
-from t5_finetune.model.objective import Objective
+from t5_finetune.feed.examples import Example, check_ids
 from t5_finetune.model.t5 import T5
 from t5_finetune.settings.data import Input
 from t5_finetune.settings.decoding import Decoding
@@ -43,12 +36,17 @@ class Generated:
         return iter((self.outputs, self.cut_sources))
 
 
+class WarmUp(NamedTuple):
+    run: Callable[[], None]
+    reckoned_bytes: int  # on each replica
+
+
 class Predictor:
     def __init__(self, engine: Engine, model: T5, weights: Variables) -> None:
         self._engine, self._model, self._replicas = engine, model, len(engine.devices)
         self.runtime = Runtime(engine, model, weights)
         self._logits = engine.replicate(partial(padded_logits, model), weights)
-        self._loss_totals = engine.replicate(Objective(model).totals, weights)
+        self.losses = HeldOutLoss(self.runtime, weights)
         self._said_untuned = False
 
     def logits(self, source_ids: Any, decoder_ids: Any) -> np.ndarray:
@@ -65,34 +63,9 @@ class Predictor:
             raise OutOfMemory("These logits do not fit in the device's memory. Ask for fewer rows at once.") from error
         return np.concatenate(results)[: len(sources)]
 
-    def _loss_bytes(self, planner: Planner) -> int:
-        return loss_bytes(self._model.config, self._model.dtype, planner.shapes[0])
-
     def loss(self, examples: Sequence[Example], batch_size: int) -> dict[str, float]:
-        """The mean over all target tokens, and the share of them that is predicted right."""
-        lengths, size = lengths_of(examples), min(batch_size, len(examples))
-        while True:
-            planner = Planner(lengths, size, self._replicas, is_balanced=True)
-            can_shrink = size > self._replicas
-            if not can_shrink or self._loss_bytes(planner) <= self.runtime.budget():
-                try:
-                    totals = self._totals(examples, size, planner)
-                except OutOfMemory as error:
-                    if not can_shrink:
-                        work = "The loss of one example of {:,} and {:,} tokens".format(*lengths.max(axis=0))
-                        remedy = "Lower --max-source-length or --max-target-length."
-                        raise self.runtime.refusal(work, self._loss_bytes(planner), error, remedy) from error
-                    self.runtime.too_much = self._loss_bytes(planner)
-                else:
-                    return {"loss": totals.loss / totals.tokens, "accuracy": totals.correct / totals.tokens}
-            size = -(-size // 2)
-
-    def _totals(self, examples: Sequence[Example], batch_size: int, planner: Planner) -> Totals:
-        sums = np.zeros(len(Totals._fields))
-        for group in shuffled_batches(examples, batch_size, is_balanced=True):
-            for batches in planner.batches(group, self._model.config):
-                sums += np.sum(self._loss_totals(batches), axis=0)
-        return Totals(*sums.tolist())
+        """`losses` of one task."""
+        return self.losses([examples], batch_size)[0]
 
     def batch_size(self, decoding: Decoding) -> int:
         """The most texts that run at once over all devices, unless the user says otherwise."""
@@ -104,17 +77,28 @@ class Predictor:
         first_sentinel = next((token for token in tokenizer.sentinel_ids if token < size), None)
         return Vocabulary(tokenizer.unwritten(size, True), tokenizer.unwritten(size, False), first_sentinel)
 
-    @contextmanager
-    def _scheduler(self, tokenizer: Tokenizer, decoding: Decoding, batch_size: int | None) -> Iterator[Scheduler]:
-        """Nothing stays on the devices afterwards."""
+    def _scheduler(self, tokenizer: Tokenizer, decoding: Decoding, batch_size: int | None) -> Scheduler:
         rows = (batch_size or self.batch_size(decoding)) * hypotheses(decoding) // decoding.beams
-        model = PreparedModel(self.runtime)
-        scheduler = Scheduler(model, Method.of(decoding), self.vocabulary(tokenizer), rows)
-        try:
-            yield scheduler
-        finally:
-            scheduler.release()
-            model.release()
+        return Scheduler(PreparedModel(self.runtime), Method.of(decoding), self.vocabulary(tokenizer), rows)
+
+    def warm_ups(
+        self, tasks: Sequence[Sequence[Example]], batch_size: int, tokenizer: Tokenizer, decoding: Decoding | None
+    ) -> list[WarmUp]:
+        """They compile what validation on these tasks begins with, and may run side by side."""
+        batching = self.losses.plan(tasks, batch_size)[0]
+        warm_ups = [WarmUp(partial(self.losses.warm_up, batching), self.losses.reckon(batching))]
+        if decoding:
+            scheduler = self._scheduler(tokenizer, decoding, None)
+            sources = [source.tolist() for source, _ in tasks[0][: self.batch_size(decoding)]]
+            requests = [requests_for(source, tokenizer, decoding, 0, 0)[0] for source in sources]
+            shape, longest = scheduler.sizing.ideal(requests, 1), max(map(len, sources))
+
+            def warm_up() -> None:
+                with closing(scheduler):
+                    scheduler.warm_up(shape, [scheduler.encoder_shape(requests)], longest)
+
+            warm_ups.append(WarmUp(warm_up, scheduler.sizing.reckon(shape, longest)))
+        return warm_ups
 
     def check_memory(
         self, examples: Sequence[Example], tokenizer: Tokenizer | None = None, decoding: Decoding | None = None
@@ -124,12 +108,12 @@ class Predictor:
         Nothing is compiled where the reckoning shows that there is room.
         """
         longest = max((source for source, _ in examples), key=len), max((target for _, target in examples), key=len)
-        if self._loss_bytes(Planner(lengths_of([longest]), 1, 1)) > self.runtime.budget():
+        if self.losses.reckon(self.losses.plan([[longest]], 1)[0]) > self.runtime.budget():
             self.loss([longest], 1)
         if tokenizer and decoding:
             length = len(longest[0])
             limit = decoding.for_sources(length).max_length
-            with self._scheduler(tokenizer, decoding, 1) as scheduler:
+            with closing(self._scheduler(tokenizer, decoding, 1)) as scheduler:
                 shape = scheduler.sizing.shape_for(1, [length], [limit], limit)
                 if scheduler.sizing.reckon(shape, length) > self.runtime.budget():
                     scheduler.warm_up(shape, [EncoderShape(1, encoder_length(length))], length)
@@ -145,7 +129,7 @@ class Predictor:
     ) -> list[list[list[int]]]:
         """For each source, its outputs up to the end token. `first` is the first source's number in the whole input."""
         by_text = [requests_for(list(ids), tokenizer, decoding, seed, first + at) for at, ids in enumerate(sources)]
-        with self._scheduler(tokenizer, decoding, batch_size) as scheduler:
+        with closing(self._scheduler(tokenizer, decoding, batch_size)) as scheduler:
             for requests in by_text:
                 check_ids(requests[0].source, self._model.config)
                 scheduler.waiting.extend(requests)

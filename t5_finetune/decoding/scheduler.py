@@ -86,6 +86,11 @@ class Scheduler:
         self._start_again(self.running)
         self._batch = None
 
+    def close(self) -> None:
+        """Leave nothing on the devices."""
+        self.release()
+        self._model.release()
+
     def _start_again(self, requests: Iterable[Request]) -> None:
         for request in reversed(list(requests)):
             request.position = 0
@@ -100,6 +105,10 @@ class Scheduler:
                 kept = set(self.running)
                 self._start_again(row.request for row in saved if row.request not in kept)
         return self._batch
+
+    def encoder_shape(self, requests: Sequence[Request]) -> EncoderShape:
+        """That these would be encoded in first, given the memory."""
+        return self._model.encoder().choose(requests, len(requests), lambda shape: True)
 
     def _encode(self, admitted: Sequence[Request], batch_bytes: int) -> None:
         """Texts that are still waiting fill the room that these leave in the encoder's rows."""
@@ -153,8 +162,7 @@ class Scheduler:
             failure = OutOfMemory(needed=error.needed)  # the traceback would keep the batch's memory
         first = requests[0]
         least = self.sizing.reckon(self.sizing.ideal([first], steps), len(first.source))
-        self.release()
-        self._model.release()
+        self.close()
         if self._trying <= least:
             raise self._refusal(len(first.source), least, failure)
         self._runtime.too_much = min(self._runtime.too_much, self._trying)
@@ -181,6 +189,5 @@ class Scheduler:
             return
         except OutOfMemory as error:
             failure = OutOfMemory(needed=error.needed)
-        self.release()
-        self._model.release()
+        self.close()
         raise self._refusal(longest, self.sizing.reckon(shape, longest), failure)

@@ -80,6 +80,9 @@ class Stepper(ABC):
         It harms nothing and waits for no other machine. Call it between updates.
         """
 
+    def compile_ahead(self, batch: Batch) -> None:  # noqa: B027 (most steppers cannot)
+        """Compile a pass of this shape and the update, if that can be done without running them."""
+
     @abstractmethod
     def accumulate(self, batches: Sequence[Batch], first: bool) -> None:
         """Add the gradients of one batch on each replica; `first` starts new sums."""
@@ -132,6 +135,7 @@ class Engine(ABC):
     has_bfloat16: bool
     cluster: Cluster | None
     sums_in_bfloat16: bool = True  # whether gradients can be kept, and all-reduced, in it
+    predicts_beside_updates: bool = False  # whether another thread may run a `Program` while updates are made
     memory_limit: int | None = None  # the user's, in bytes
 
     @abstractmethod

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -173,6 +174,12 @@ class JaxStepper(Stepper):
         if self._memory.offload:
             return gradient_bytes if len(self._replicas.devices) > 1 else 0
         return working_bytes(self.compiled_update())
+
+    def compile_ahead(self, batch: Batch) -> None:
+        with reporting_memory(), ThreadPoolExecutor(1) as thread:
+            update = thread.submit(self._update_bytes)
+            self.compiled_pass(batch)
+            update.result()
 
     def check_memory(self, batches: Sequence[Batch]) -> None:
         with reporting_memory():

@@ -52,6 +52,8 @@ class TensorFlowEngine(Engine):
         self.replicas, self.has_bfloat16, self.cluster = replicas, has_bfloat16, cluster
         self.devices, self.on_gpu = replicas.devices, replicas.on_gpu
         self.sums_in_bfloat16 = replicas.in_sync == 1  # neither NcclAllReduce nor the collective operations take it
+        # On a GPU, loading a program waits for running kernels, and so could deadlock with an all-reduce.
+        self.predicts_beside_updates = not self.on_gpu
 
     @contextmanager
     def scope(self) -> Iterator[None]:

@@ -3,6 +3,7 @@
 import array
 import json
 import os
+import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
@@ -142,7 +143,8 @@ class EncodedPairs:
         self._facts_path, self._ids_path = folder / "facts", folder / "ids"
         self.lengths = np.array(self.facts["kept"])
         self._starts = np.concatenate([[0], np.cumsum(self.lengths.sum(axis=1))])
-        self._ids: np.ndarray = np.memmap(self._ids_path, encoder.dtype, "r")
+        self._ids_file = os.open(self._ids_path, os.O_RDONLY)  # not mapped: the pages that were read would stay
+        weakref.finalize(self, os.close, self._ids_file)
 
     @property
     def facts(self) -> np.ndarray:
@@ -153,11 +155,13 @@ class EncodedPairs:
         return len(self.lengths)
 
     def __getitem__(self, row: int) -> Example:
-        ids = np.array(self._ids[self._starts[row] : self._starts[row + 1]], np.int32)
+        dtype = np.dtype(self.encoder.dtype)
+        start, end = self._starts[row : row + 2] * dtype.itemsize
+        ids = np.frombuffer(os.pread(self._ids_file, end - start, start), dtype).astype(np.int32)
         return ids[: self.lengths[row, 0]], ids[self.lengths[row, 0] :]
 
     def is_used(self) -> np.ndarray:
-        """For each token, whether any pair has it. The file is read in pieces, since mapped pages stay in memory."""
+        """For each token, whether any pair has it."""
         found = np.zeros(self.encoder.tokenizer.vocab_size, bool)
         with self._ids_path.open("rb") as file:
             while piece := file.read(2**19):

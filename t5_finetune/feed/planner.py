@@ -40,6 +40,11 @@ def round_up(value: float, precision: int = 5) -> int:
     return int(-(-max(value, 1) // unit) * unit)
 
 
+def padded_lengths(lengths: np.ndarray, longest: Sequence[int]) -> list[int]:
+    """Of attention's grid, for sources and for targets."""
+    return [round_up(most, 4) for most in np.maximum(lengths.max(axis=0), longest)]
+
+
 def _deal(lengths: np.ndarray, count: int, shape: Shape) -> list[Microbatch] | None:
     """Longest first, each example to the emptiest of `count` microbatches that has room; None if one finds no room."""
     chosen: list[list[int]] = [[] for _ in range(count)]
@@ -94,7 +99,7 @@ class Planner:
         self.replicas, self.accumulate = replicas, accumulate
         count = replicas * accumulate
         rows = -(-batch_size // count)
-        source_length, target_length = (round_up(most, 4) for most in np.maximum(lengths.max(axis=0), longest))
+        source_length, target_length = padded_lengths(lengths, longest)
         full = Shape(rows, source_length, target_length, rows * source_length, rows * target_length, rows)
         needs = []
         for update in _simulated_updates(lengths, batch_size, is_balanced):

@@ -17,9 +17,11 @@ from t5_finetune.errors import UserError
 from t5_finetune.machine import nvidia
 from t5_finetune.machine.compile_cache import compile_cache
 from t5_finetune.machine.hardware import default_xla_flag
+from t5_finetune.workers import default_workers
 
 # Any use of TensorFlow, such as making a dataset, fixes the device list, so logical CPUs are set aside beforehand.
 _SPARE_CPUS = 8
+_LEAST_THREADS = 4
 
 
 @contextmanager
@@ -88,6 +90,9 @@ def configure(cpus: int = 1, gpus: list[int] | None = None, gpu_bytes: int | Non
     with suppress(RuntimeError):
         logical = [tf.config.LogicalDeviceConfiguration()] * max(cpus, _SPARE_CPUS)
         tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], logical)
+        # A program that is being compiled holds one of these threads. By default there is one for each core.
+        if not tf.config.threading.get_inter_op_parallelism_threads() and default_workers() < _LEAST_THREADS:
+            tf.config.threading.set_inter_op_parallelism_threads(_LEAST_THREADS)
     if gpus is None:
         return
     with suppress(RuntimeError):

@@ -14,6 +14,7 @@ from t5_finetune.model.remat import put_row
 from t5_finetune.model.t5 import T5
 
 CHUNK_LOGITS = 2**26  # 256 MB of float32
+_SMALL_CHUNK_LOGITS, _LEAST_CHUNK_TOKENS = 2**23, 128
 
 
 def chunk_count(tokens: int, vocab_size: int, width: int, trains_matrix: bool) -> int:
@@ -48,6 +49,8 @@ class Objective:
         rows = trained or range(0)
         tokens, width = hidden.shape
         count = chunk_count(tokens, matrix.shape[0], width, len(rows) == matrix.shape[0])
+        if trained is None:  # with no gradient to add up, small chunks cost nothing
+            count = max(count, min(tokens // _LEAST_CHUNK_TOKENS, tokens * matrix.shape[0] // _SMALL_CHUNK_LOGITS))
         if count == 1:
             return self._chunk(hidden, matrix, labels, rows)
         size = -(-tokens // count)

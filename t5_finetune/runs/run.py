@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing, contextmanager
 from dataclasses import asdict
 from functools import partial
@@ -19,7 +20,6 @@ from t5_finetune.runs import history
 from t5_finetune.runs.board import Board
 from t5_finetune.runs.folder import RunFolder
 from t5_finetune.runs.progress import Progress
-from t5_finetune.runs.report import write_report
 from t5_finetune.runs.validation import Validation, describe
 from t5_finetune.settings.running import Running
 from t5_finetune.signals import stop_afterwards, stop_at_once
@@ -137,6 +137,7 @@ class Run:
     def _validate(self, saved: Checkpoint | None = None) -> None:
         """`saved` is the copy of this step's weights, if one has been made."""
         folder, step = self.folder, self.progress.step
+        wait(self._warm_ups)
         found = self.validation.assess(self._model, self.settings.batch_size)
         if not math.isfinite(found.figures["loss"]):
             raise UserError(f"The validation loss at step {step:,} is not finite. Try a lower --learning-rate.")
@@ -163,6 +164,8 @@ class Run:
         self._report_later()
 
     def report(self) -> None:
+        from t5_finetune.runs.report import write_report  # Matplotlib is slow to import, and need not delay the start
+
         seconds = dict(self.progress.seconds)
         write_report(self.folder, self.settings.best_by, self.validation.tasks, self.about, seconds)
 
@@ -212,18 +215,29 @@ class Run:
         if self.progress.step:
             say(f"Resuming after step {self.progress.step:,}.")
 
-    def _plan(self) -> None:
+    @property
+    def _workload(self) -> Workload:
         feed, batch_size = self.feed, self.settings.batch_size
         if feed.steps_per_epoch == 1:  # so an update is the whole data
             batch_size = len(feed.lengths)
-        self._trainer.plan(Workload(feed.lengths, batch_size, self.total, feed.longest, feed.is_balanced))
+        return Workload(feed.lengths, batch_size, self.total, feed.longest, feed.is_balanced)
+
+    @contextmanager
+    def _compiling_validation(self) -> Iterator[None]:
+        """In threads, while the step compiles: much of compiling runs on one core."""
+        spare_bytes = self._trainer.spare_bytes(self._workload)
+        with ThreadPoolExecutor() as threads:
+            # Validation does all that a warm-up does, so it will meet any failure again, and deal with it.
+            warm_ups = self.validation.warm_ups(self._model, self.settings.batch_size, spare_bytes)
+            self._warm_ups = [threads.submit(warm_up) for warm_up in warm_ups]
+            yield
 
     def follow(self, model: "T5Model") -> None:
         """Train as a worker other than the chief: the same updates, and nothing written."""
         self._begin(model)
         if self._verdict():
             return
-        self._plan()
+        self._trainer.plan(self._workload)
         asked, cluster = False, model.engine.cluster
         assert cluster is not None
         results = self._trainer.run(self._updates(), self.progress.step, self.total, self._validates_after)
@@ -239,16 +253,17 @@ class Run:
         """`later` are examples that must fit in memory after training, such as the test set's longest."""
         self._begin(model)
         progress, validation = self.progress, self.validation
-        with self._writing():
+        with self._writing(), self._compiling_validation():
             self._board = Board(self.folder.path / "tensorboard", self.folder.lines)
             self._spend("starting and compiling")
             if self._validation_owed() or (self.settings.validate_first and not progress.step):
                 self._validate()
             if self._verdict():
                 return
-            self._plan()
-            decoding = model.decoding if validation.generates else None
-            model.predictor.check_memory([*validation.examples, *later], model.tokenizer, decoding)
+            self._trainer.plan(self._workload)
+            if not model.engine.predicts_beside_updates:
+                wait(self._warm_ups)
+            model.predictor.check_memory([*validation.examples, *later], model.tokenizer, validation.decoding(model))
             with Bar("Training") as bar, stop_afterwards() as signals:
                 try:
                     self._loop(signals, bar)

@@ -2,11 +2,12 @@
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from t5_finetune.feed.examples import Example
+from t5_finetune.settings.decoding import Decoding
 from t5_finetune.settings.jobs import Scorer
 from t5_finetune.text.reading.pairs import Record
 from t5_finetune.text.scores import NAMES, score
@@ -68,17 +69,23 @@ class Validation:
     def examples(self) -> list[Example]:
         return [example for task in self.tasks for example in task.examples]
 
-    @property
-    def generates(self) -> bool:
-        return bool(self.tasks[0].records)
+    def decoding(self, model: "T5Model") -> Decoding | None:
+        """None if nothing is generated."""
+        return model.decoding.changed({"outputs": 1}) if self.tasks[0].records else None
 
-    def _assess_task(self, model: "T5Model", task: Task, batch_size: int) -> Assessment:
-        found = model.predictor.loss(task.examples, batch_size)
+    def warm_ups(self, model: "T5Model", batch_size: int, spare_bytes: int) -> list[Callable[[], None]]:
+        """What compiles the programs of `assess`; nothing, unless that fits twice over in `spare_bytes`."""
+        assert model.tokenizer is not None
+        tasks = [task.examples for task in self.tasks]
+        found = model.predictor.warm_ups(tasks, batch_size, model.tokenizer, self.decoding(model))
+        return [one.run for one in found] if 2 * sum(one.reckoned_bytes for one in found) < spare_bytes else []
+
+    def _assess_task(self, model: "T5Model", task: Task, found: dict[str, float]) -> Assessment:
         figures: Figures = {"loss": found["loss"], "token_accuracy": found["accuracy"]}
         if not task.records or not math.isfinite(figures["loss"]):
             return Assessment(figures, [])
-        assert model.tokenizer is not None
-        sources, decoding = [record.source for record in task.records], model.decoding.changed({"outputs": 1})
+        sources, decoding = [record.source for record in task.records], self.decoding(model)
+        assert model.tokenizer is not None and decoding is not None
         generated = model.predictor.generate(sources, model.tokenizer, model.input_settings, decoding)
         outputs = [best for best, *_ in generated.outputs]
         scores = score(outputs, [record.references for record in task.records], self.variant, self.scorer)
@@ -91,7 +98,8 @@ class Validation:
         return Assessment(figures | {"variant": scores.variant, "intervals": scores.intervals}, rows)
 
     def assess(self, model: "T5Model", batch_size: int) -> Assessment:
-        found = {task.name: self._assess_task(model, task, batch_size) for task in self.tasks}
+        losses = model.predictor.losses([task.examples for task in self.tasks], batch_size)
+        found = {task.name: self._assess_task(model, task, loss) for task, loss in zip(self.tasks, losses, strict=True)}
         if len(found) == 1:
             return found[self.tasks[0].name]
         tasks = {name: assessment.figures for name, assessment in found.items()}

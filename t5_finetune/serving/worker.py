@@ -92,8 +92,7 @@ class Worker:
         self._inbox.put(None)
         self._thread.join()
         for scheduler in self._schedulers.values():
-            scheduler.release()
-        self._model.release()
+            scheduler.close()
 
     def _run(self) -> None:
         while True:

@@ -3,22 +3,29 @@
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import chain, pairwise
 
 import regex
-from nltk.translate.bleu_score import SmoothingFunction, sentence_bleu
 from rapidfuzz.distance import LCSseq
-from rouge_score.tokenizers import DefaultTokenizer
 
 from t5_finetune.text.scripts import UNSPACED, sentences
 from t5_finetune.text.subsequence import matched_tokens
 
 _WORDS = regex.compile(rf"[{UNSPACED}]|[\w--[{UNSPACED}]]+", regex.V1)
 _IDLE_SPACE = regex.compile(rf"(?<=[\W{UNSPACED}]) | (?=[\W{UNSPACED}])")
+
+
+@cache
+def _english_tokenizer() -> Callable[[str], list[str]]:
+    from rouge_score.tokenizers import DefaultTokenizer  # with NLTK, which takes a second and 100 MB
+
+    return DefaultTokenizer(use_stemmer=True).tokenize
+
+
 _TOKENIZERS: dict[str, Callable[[str], list[str]]] = {
     "character": regex.compile(r"\S").findall,
-    "english": DefaultTokenizer(use_stemmer=True).tokenize,
+    "english": lambda text: _english_tokenizer()(text),
     "word": _WORDS.findall,
 }
 
@@ -66,6 +73,8 @@ def original_rouge(prediction: str, reference: str) -> dict[str, float]:
 
 
 def original_bleu(prediction: str, references: Sequence[str]) -> float:
+    from nltk.translate.bleu_score import SmoothingFunction, sentence_bleu
+
     predicted, *expected = (" ".join(text).lower().split(" ") for text in (prediction, *references))
     return sentence_bleu(expected, predicted, smoothing_function=SmoothingFunction().method1)
 

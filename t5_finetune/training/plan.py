@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Iterator
+from functools import partial
 
-from t5_finetune.engines.base import OutOfMemory, Stepper
+from t5_finetune.engines.base import Engine, OutOfMemory, Stepper
 from t5_finetune.feed.layout import empty_batch
 from t5_finetune.feed.planner import Planner, Workload
 from t5_finetune.training.memory import MemoryNeeds, gigabytes
@@ -22,18 +23,30 @@ def _number_of_shapes(steps: int | None, on_gpu: bool) -> int:
     return 4 if steps is None else min(4, 1 + int(math.log(max(1, 3 * steps / repaid_after), 3)))
 
 
+def _replicas(engine: Engine) -> int:
+    return len(engine.devices) * (engine.cluster.size if engine.cluster else 1)
+
+
+def _planner(workload: Workload, engine: Engine, passes: int) -> Planner:
+    lengths, batch_size, steps, longest, is_balanced = workload
+    shapes = _number_of_shapes(steps, engine.on_gpu)
+    return Planner(lengths, batch_size, _replicas(engine), passes, shapes, longest, is_balanced)
+
+
+def spare_bytes(workload: Workload, needs: MemoryNeeds) -> int:
+    """What other work may take beside a pass. The pass counts twice, since that work may split the free memory."""
+    engine = needs.engine
+    shape = _planner(workload, engine, needs.settings.accumulate or 1).shapes[-1]
+    return (needs.room() if engine.on_gpu else min(engine.free_bytes())) - 2 * needs.pass_bytes(shape)
+
+
 def plan_passes(workload: Workload, needs: MemoryNeeds, stepper: Stepper) -> Planner:
     """With as few passes as fit, or as many as the user asked for. If one example is too much, say what would do."""
     engine, asked = needs.engine, needs.settings.accumulate
-    replicas = len(engine.devices) * (engine.cluster.size if engine.cluster else 1)
-    shapes = _number_of_shapes(workload.steps, engine.on_gpu)
-    examples = -(-workload.batch_size // replicas)
+    examples = -(-workload.batch_size // _replicas(engine))
     cpu_room = 0 if engine.on_gpu else min(engine.free_bytes())
     correction = 1.0  # how far the guess has proved too low
-
-    def planner_for(passes: int) -> Planner:
-        lengths, batch_size, _, longest, is_balanced = workload
-        return Planner(lengths, batch_size, replicas, passes, shapes, longest, is_balanced)
+    planner_for = partial(_planner, workload, engine)
 
     def room(planner: Planner) -> int:
         return needs.with_passes(planner.accumulate).room() if engine.on_gpu else cpu_room
@@ -45,6 +58,7 @@ def plan_passes(workload: Workload, needs: MemoryNeeds, stepper: Stepper) -> Pla
         nonlocal correction
         try:
             stepper.hold_sums_in(needs.with_passes(planner.accumulate).sums_dtype)
+            stepper.compile_ahead(empty_batch(planner.shapes[-1], needs.config))
             if engine.on_gpu:  # the CPU has no failure that could be survived
                 stepper.check_memory([empty_batch(shape, needs.config) for shape in reversed(planner.shapes)])
         except OutOfMemory as error:

@@ -14,7 +14,7 @@ from t5_finetune.engines.base import Variables
 from t5_finetune.errors import UserError
 from t5_finetune.feed.examples import lengths_of
 from t5_finetune.feed.layout import empty_batch
-from t5_finetune.feed.planner import Planner, Workload, round_up
+from t5_finetune.feed.planner import Planner, Workload, padded_lengths, round_up
 from t5_finetune.feed.updates import Update
 from t5_finetune.machine.hardware import float8_products
 from t5_finetune.model.batch import Batch, Tensor
@@ -22,7 +22,7 @@ from t5_finetune.model.objective import Objective
 from t5_finetune.training.attention_check import use_fused_attention
 from t5_finetune.training.memory import MemoryNeeds, gigabytes
 from t5_finetune.training.optimizers import Optimizer, schedule_factor
-from t5_finetune.training.plan import plan_passes
+from t5_finetune.training.plan import plan_passes, spare_bytes
 from t5_finetune.training.result import InputFailed, Metrics, Result
 from t5_finetune.training.used_rows import UsedRows
 from t5_finetune.workers import prefetch
@@ -67,11 +67,15 @@ class Trainer:
         self._tried_fusing = False
         self._bad_steps: list[int] = []
 
+    def spare_bytes(self, workload: Workload) -> int:
+        """On each replica, for work beside `plan` and `run`."""
+        return spare_bytes(workload, self._needs)
+
     def plan(self, workload: Workload) -> None:
         """Choose the shapes, with as much accumulation as they need to fit. Raises OutOfMemory if nothing does."""
         engine, fused = self._engine, self.model.fused
         if fused and not self._tried_fusing:
-            lengths = (round_up(most, 4) for most in np.maximum(workload.lengths.max(axis=0), workload.longest))
+            lengths = padded_lengths(workload.lengths, workload.longest)
             fused.enabled, self._tried_fusing = use_fused_attention(engine, self.model.config, *lengths), True
             self._needs = replace(self._needs, fused_attention=fused.enabled)
         self._workload, self.planner = workload, plan_passes(workload, self._needs, self.stepper)

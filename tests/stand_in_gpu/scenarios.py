@@ -128,7 +128,7 @@ def a_pass_that_just_fails_gives_its_memory_back():
 
 def failures_leave_the_allocator_whole():
     """With guesses that are far too low, launches really run out of memory."""
-    from t5_finetune.decoding import predictor
+    from t5_finetune.decoding import held_out_loss
     from t5_finetune.training import memory
 
     memory._VALUE_BYTES["bfloat16"] = 0.01
@@ -149,7 +149,7 @@ def failures_leave_the_allocator_whole():
     list(trainer.run([Update(data)] * 2, 0, 2))
     assert abs(model.engine.free_bytes()[0] - before) < MEGABYTE
 
-    predictor.loss_bytes = lambda config, dtype, shape: shape.rows
+    held_out_loss.loss_bytes = lambda config, dtype, shape: shape.rows
     model.predictor.loss(data * 2, 32)
     assert model.predictor.runtime.too_much <= 32
 
