@@ -138,7 +138,7 @@ def test_one_long_text_does_not_pad_the_others():
 
     sources = [[2] * 4096] + [[2] * 20] * 63
     requests = [requests_for(source, ANY_TOKEN, Decoding(), 0, 0)[0] for source in sources]
-    shape = Sizing(SimpleNamespace(replicas=1, model=SimpleNamespace(dtype="float32")), 1, None).ideal(requests, 4)
+    shape = Sizing(placed(small_checkpoint()).predictor.runtime, 1, None).ideal(requests, 4)
     assert shape.rows == 64 and 4096 < shape.source_pages * SOURCE_PAGE <= 2 * 4096
 
 

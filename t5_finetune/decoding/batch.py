@@ -7,6 +7,7 @@ import ml_dtypes
 import numpy as np
 
 from t5_finetune.decoding.cached import FREE, Layout, Pages, Pool
+from t5_finetune.decoding.guessing import SEARCHED_TOKENS, Guessing
 from t5_finetune.decoding.programs import NewPages, Turn
 from t5_finetune.decoding.request import Request
 from t5_finetune.decoding.runtime import Runtime
@@ -54,6 +55,7 @@ class _Part:
         self.state = State(*map(for_all_rows, first_state._replace(searching=np.False_)))
         self.rules = Rules(*map(for_all_rows, Rules.of(Decoding())))
         self.source_lengths = np.zeros(shape.rows, np.int32)
+        self.source_ids = np.full((shape.rows, SEARCHED_TOKENS), -1, np.int32)
         self.source = PageTable(shape.source_pages, SOURCE_PAGE)
         self.target = PageTable(shape.target_pages, target_page(beams))
         self.free_rows = list(reversed(range(shape.rows)))
@@ -142,6 +144,8 @@ class RunningBatch:
         part.source.grow(row, pages)
         part.target.grow(row, first_pages)
         part.source_lengths[row] = len(request.source)
+        part.source_ids[row] = -1
+        part.source_ids[row, : len(request.source)] = request.source[:SEARCHED_TOKENS]
         for array, value in zip([*part.state, *part.rules], [*self._first_state, *request.rules], strict=True):
             array[row] = value
         self.running[request] = _Place(replica, row)
@@ -159,7 +163,7 @@ class RunningBatch:
         """Give each row the pages for its next steps. Returns the youngest, which had to leave for that."""
         evicted = []
         for request, (replica, row) in list(self.running.items()):
-            pages = target_pages(min(request.position + steps, request.max_length), self._beams)
+            pages = target_pages(min(request.position + steps * self.shape.width, request.max_length), self._beams)
             while request in self.running and not self._parts[replica].target.grow(row, pages):
                 evicted.append(next(other for other, at in reversed(self.running.items()) if at.replica == replica))
                 self.release(evicted[-1])
@@ -185,17 +189,19 @@ class RunningBatch:
 
     def advance(self, program: Program, steps: int, prepared: Held) -> list[Request]:
         """Returns the requests that have taken these steps. Those that ended have left the batch."""
-        turns = []
+        turns, width = [], self.shape.width
         for part in self._parts:
             layout = Layout(part.source_lengths, part.source.pages, part.target.pages)
-            turns.append(Turn(part.state, part.rules, layout, np.int32(steps)))
+            guessing = Guessing(part.source_ids, np.arange(width, dtype=np.int32)) if width > 1 else None
+            turns.append(Turn(part.state, part.rules, layout, np.int32(steps), guessing))
         for part, state in zip(self._parts, program(turns, self._targets, self._sources, prepared), strict=True):
             part.state = State(*map(np.array, state))
         advanced, end_id = list(self.running), self._runtime.model.config.end_id
         for request, (replica, row) in list(self.running.items()):
             state = self._parts[replica].state
-            # The host counts positions itself, so that a search ends whatever a device answers.
-            request.position = min(request.position + steps, request.max_length)
+            # The host bounds positions itself, so that a search ends whatever a device answers.
+            taken = min(max(int(state.position[row]) - request.position, steps), steps * width)
+            request.position = min(request.position + taken, request.max_length)
             ended = request.position == request.max_length or not state.searching[row]
             if ended or self._beams == 1:
                 sequences = state.outputs[row, :, : request.position].tolist()

@@ -47,8 +47,8 @@ class _View(NamedTuple):
     """What the queries of one step see of a pool."""
 
     row: Tensor  # [pages]
-    visible: Tensor  # [pages, 1, beams or 1, slots]
-    bias: Tensor | None  # [pages, heads, 1, slots]
+    visible: Tensor  # [pages, 1, queries or 1, slots]
+    bias: Tensor | None  # [pages, heads, queries or 1, slots]
 
 
 def _product(equation: str, left: Tensor, right: Tensor) -> Tensor:
@@ -63,7 +63,7 @@ def _product(equation: str, left: Tensor, right: Tensor) -> Tensor:
 
 
 def _attend(query: Tensor, keys: Tensor, values: Tensor, view: _View) -> Tensor:
-    """`model.attention.attend` for a [rows, heads, beams, head_dim] query: on each page, then summed by row."""
+    """`model.attention.attend` for a [rows, heads, queries, head_dim] query: on each page, then summed by row."""
     rows, dtype = query.shape[0], ops.dtype(values)
     scores = _product("...qd,...kd->...qk", ops.take(query, view.row, axis=0), keys)
     scores = ops.where(view.visible, scores if view.bias is None else scores + view.bias, MASKED)
@@ -102,40 +102,40 @@ class CachedDecoder:
 
     def _bias(self, table: int, distances: Tensor) -> Tensor:
         by_distance = ops.take(self._biases[table], ops.clip(distances, 0, self._model.config.max_distance), axis=0)
-        return ops.transpose(by_distance, (0, 2, 1))[:, :, None]
+        return ops.transpose(by_distance, (0, 3, 1, 2))
 
-    def _source_view(self, state: State) -> _View:
+    def _source_view(self, at: Tensor) -> _View:
         pages = self._layout.source
         positions = pages.start[:, None] + ops.arange(self._sources.keys[0].shape[2], dtype="int32")
         visible = positions < ops.take(self._layout.source_lengths, pages.row)[:, None]
-        distances = ops.take(state.position, pages.row)[:, None] - positions
+        distances = ops.take(at, pages.row, axis=0)[:, :, None] - positions[:, None]
         bias = self._bias(0, distances) if self._model.config.cross_position_bias else None
         return _View(pages.row, visible[:, None, None], bias)
 
-    def _target_views(self, state: State, slots: int) -> list[_View]:
+    def _target_views(self, state: State, at: Tensor, slots: int) -> list[_View]:
         """One for each table of biases."""
         pages, (_, beams, width) = self._layout.target, state.sequences.shape
         slot_positions, slot_beams = np.divmod(np.arange(slots, dtype=np.int32), beams)
         positions = pages.start[:, None] + slot_positions
-        distances = ops.take(state.position, pages.row)[:, None] - positions
-        visible = (distances >= 0)[:, None]
+        distances = ops.take(at, pages.row, axis=0)[:, :, None] - positions[:, None]
+        visible = distances >= 0
         if beams > 1:
             by_position = ops.reshape(ops.transpose(state.ancestors, (0, 2, 1)), (-1, beams))
             ancestors = ops.take(by_position, pages.row[:, None] * width + ops.minimum(positions, width - 1), axis=0)
             visible = ops.logical_and(visible, ops.transpose(ancestors, (0, 2, 1)) == slot_beams)
         return [_View(pages.row, visible[:, None], self._bias(table, distances)) for table in range(len(self._biases))]
 
-    def _new_slots(self, state: State, slots: int) -> Tensor:
+    def _new_slots(self, state: State, at: Tensor, slots: int) -> Tensor:
         """The (page, head, slot) of each new key. A row that has ended writes past the last page: nowhere."""
         pages, (rows, beams, _) = self._layout.target, state.sequences.shape
         count, heads = pages.row.shape[0], self._model.config.heads
-        offset = state.position % (slots // beams)
+        offset = at % (slots // beams)
         is_own = ops.logical_and(pages.row == ops.arange(rows, dtype="int32")[:, None], state.searching[:, None])
-        is_current = ops.logical_and(is_own, pages.start == (state.position - offset)[:, None])
-        page = ops.min(ops.where(is_current, ops.arange(count, dtype="int32"), count), axis=1)
+        is_current = ops.logical_and(is_own[:, None], pages.start == (at - offset)[:, :, None])
+        page = ops.min(ops.where(is_current, ops.arange(count, dtype="int32"), count), axis=-1)
         head = ops.arange(heads, dtype="int32")[:, None]
-        slot = offset[:, None, None] * beams + ops.arange(beams, dtype="int32")
-        axes = [ops.broadcast_to(axis, (rows, heads, beams)) for axis in (page[:, None, None], head, slot)]
+        slot = offset[:, None] * beams + ops.arange(beams, dtype="int32")
+        axes = [ops.broadcast_to(axis, (rows, heads, slot.shape[-1])) for axis in (page[:, None], head, slot)]
         return ops.reshape(ops.stack(axes, axis=-1), (-1, 3))
 
     def _layer(
@@ -151,7 +151,7 @@ class CachedDecoder:
         rows = self._layout.source_lengths.shape[0]
 
         def on_heads(projected: Tensor) -> Tensor:
-            return split_heads(projected, rows, config.head_dim)  # beams stand where a sequence's positions would
+            return split_heads(projected, rows, config.head_dim)  # queries stand where a sequence's positions would
 
         def attend_to_self(*projected: Tensor) -> Tensor:
             nonlocal keys, values
@@ -166,10 +166,12 @@ class CachedDecoder:
         return apply_layer(layer, hidden, attend_to_self, attend_to_source, config, self._model.dtype), keys, values
 
     def step(self, tokens: Tensor, state: State, targets: Pool) -> tuple[Tensor, Pool]:
-        """Each row's [beams] tokens at its position to the next one's [beams, vocabulary] logits."""
+        """Each row's [queries] tokens to the [queries, vocabulary] logits of what follows them."""
         model, slots = self._model, targets.keys[0].shape[2]
-        source_view, target_views = self._source_view(state), self._target_views(state, slots)
-        new_slots, written = self._new_slots(state, slots), Pool([], [])
+        # [rows, 1] for beams, which are all at the row's position; [rows, queries] for a token and its guesses.
+        at = state.position[:, None] + ops.arange(tokens.shape[1] // state.sequences.shape[1], dtype="int32")
+        source_view, target_views = self._source_view(at), self._target_views(state, at, slots)
+        new_slots, written = self._new_slots(state, at, slots), Pool([], [])
         trace_once: Callable[[Callable], Callable] = model.trace_once
         traced_layer = trace_once(self._layer)
         hidden = model.embed(self._weights, ops.reshape(tokens, (-1,)))

@@ -41,8 +41,10 @@ def pool_bytes(config: ModelConfig, dtype: str, beams: int, shape: BatchShape) -
 def generation_bytes(config: ModelConfig, dtype: str, beams: int, shape: BatchShape, longest_source: int) -> int:
     """With room to encode one source. On a GPU, TensorFlow writes a pool to a second copy."""
     slots = shape.source_pages * SOURCE_PAGE + shape.target_pages * target_page(beams) * beams
-    sequences = shape.rows * beams
-    step = _layer_bytes(config, sequences, beams * slots) + sequences * (24 * config.vocab_size + 64 * shape.length)
+    sequences = shape.rows * beams * shape.width
+    step = _layer_bytes(config, sequences, beams * shape.width * slots) + sequences * (
+        24 * config.vocab_size + 64 * shape.length
+    )
     encoder = encoder_bytes(config, EncoderShape(1, encoder_length(longest_source)))
     return _kernel_bytes(config, dtype) + 2 * pool_bytes(config, dtype, beams, shape) + max(step, encoder)
 

@@ -10,6 +10,7 @@ import numpy as np
 from keras import ops, tree
 
 from t5_finetune.decoding.cached import CachedDecoder, Layout, Pages, Pool, source_pages
+from t5_finetune.decoding.guessing import Guessing
 from t5_finetune.decoding.search import Method, Rules, Search, State, Vocabulary
 from t5_finetune.model.batch import Grid, Side, Tensor, Weights
 from t5_finetune.model.grid import lengths_before_padding, padded_side
@@ -42,6 +43,7 @@ class Turn(NamedTuple):
     rules: Rules
     layout: Layout
     steps: Tensor
+    guessing: Guessing | None = None
 
 
 class Sources(NamedTuple):
@@ -100,7 +102,8 @@ def advance(
     prepared: Prepared,
 ) -> tuple[State, Pool]:
     decoder = CachedDecoder(_PreparedT5(**vars(model), prepared=prepared), weights, sources, turn.layout)
-    return Search(decoder.step, method, turn.rules, model.config, vocabulary).advance(turn.state, targets, turn.steps)
+    search = Search(decoder.step, method, turn.rules, model.config, vocabulary, turn.guessing)
+    return search.advance(turn.state, targets, turn.steps)
 
 
 def hypotheses(decoding: Decoding) -> int:

@@ -20,7 +20,7 @@ class Request:
     cancelled: bool = False  # may be set from another thread
     # The rest is the scheduler's to write.
     encoded: np.ndarray | None = None  # [source, hidden]
-    position: int = 0  # the steps that it has taken
+    position: int = 0  # the tokens that it has generated
     outputs: list[list[int]] = field(default_factory=list)  # up to the end token, best first; of beams only at the end
     untuned: bool = False
     ended: bool = False

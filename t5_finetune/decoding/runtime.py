@@ -8,6 +8,7 @@ from functools import partial
 import xxhash
 
 from t5_finetune.decoding import programs
+from t5_finetune.decoding.guessing import HitRate
 from t5_finetune.decoding.search import Method, Vocabulary
 from t5_finetune.decoding.shapes import CPU_COSTS, GPU_COSTS, BatchShape, EncoderShape, ShapeChooser
 from t5_finetune.engines.base import Engine, Held, OutOfMemory, Program, Variables
@@ -22,6 +23,7 @@ class Runtime:
         self.replicas = len(engine.devices)
         self.costs = GPU_COSTS if engine.on_gpu else CPU_COSTS
         self.too_much = math.inf  # the least reckoning of a batch that did not fit
+        self.hit_rate = HitRate()
         self.encoder_shapes = ShapeChooser[EncoderShape](self.costs.compiling / 2)
         self._batch_shapes: dict[Hashable, ShapeChooser[BatchShape]] = {}
         self._programs: dict[Hashable, Program] = {}

@@ -20,6 +20,7 @@ from t5_finetune.engines.base import Held, OutOfMemory
 
 _STEPS = 4  # in one call. A row that has ended is idle until the call returns
 _STEPS_WITH_NONE_WAITING = 8
+_OUTPUTS_LEARNED_FROM = 8  # after one call
 _REMEDY = "Lower --max-source-length, --max-length or --beams."
 
 
@@ -97,7 +98,9 @@ class Scheduler:
             self.waiting.appendleft(request)
 
     def _reshape(self, shape: BatchShape) -> RunningBatch:
-        if self._batch is None or self._batch.shape != shape:
+        if self._batch and self._batch.shape.has_pools_of(shape):
+            self._batch.shape = shape
+        else:
             saved, self._batch = self._batch.save() if self._batch else [], None
             try:
                 self._batch = RunningBatch(self._runtime, self._beams, shape, saved)
@@ -147,6 +150,8 @@ class Scheduler:
             batch.insert(admitted, prepared)
         advanced = batch.advance(self._program, steps, prepared)
         self.sizing.chooser.add(shape)
+        for request in islice((request for request in advanced if request.ended), _OUTPUTS_LEARNED_FROM):
+            self._runtime.hit_rate.learn(request.source, request.outputs[0])
         return advanced
 
     def step(self) -> list[Request]:

@@ -5,13 +5,14 @@ the others go on. Sequences are [rows, beams, 1 + length]: the start token, the 
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 from keras import ops
 
+from t5_finetune.decoding.guessing import Guessing, tokens_to_feed
 from t5_finetune.model.attention import MASKED
 from t5_finetune.model.batch import Tensor
 from t5_finetune.model.config import ModelConfig
@@ -120,14 +121,23 @@ def _with_token(sequences: Tensor, position: Tensor, tokens: Tensor) -> Tensor:
     return ops.where(_places(sequences) == position[:, None, None], tokens[:, :, None], sequences)
 
 
+def _with_run(sequences: Tensor, start: Tensor, tokens: Tensor, count: Tensor) -> Tensor:
+    """With the first `count` of each row's [width] tokens, from `start` on."""
+    for offset in range(tokens.shape[1]):
+        sequences = _with_token(sequences, ops.where(offset < count, start + offset, -1), tokens[:, offset, None])
+    return sequences
+
+
 @dataclass(frozen=True)
 class Search(Generic[Cache]):
-    # From [rows, beams] tokens, the state and the cache to [rows, beams, vocabulary] logits and the next cache.
+    # From [rows, queries] tokens, the state and the cache to [rows, queries, vocabulary] logits and the next cache.
+    # A row's queries are its beams, or its current token and the guesses that follow it.
     step: Callable[[Tensor, State, Cache], tuple[Tensor, Cache]]
     method: Method
     rules: Rules
     config: ModelConfig  # for the special ids
     vocabulary: Vocabulary
+    guessing: Guessing | None = None
 
     def advance(self, state: State, cache: Cache, steps: Tensor) -> tuple[State, Cache]:
         """Take this many steps, or fewer if all rows end."""
@@ -146,12 +156,15 @@ class Search(Generic[Cache]):
         if beams > 1:
             own_numbers = ops.arange(beams, dtype="int32")[None]
             state = state._replace(ancestors=_with_token(state.ancestors, state.position, own_numbers))
-        logits, cache = self.step(_token_at(state.sequences, state.position), state, cache)
+        if self.guessing is None:
+            fed = _token_at(state.sequences, state.position)
+        else:
+            fed = tokens_to_feed(self.guessing, state.sequences[:, 0], state.position)
+        logits, cache = self.step(fed, state, cache)
         if first_sentinel is not None:
             wants_it = logits[:, 0, first_sentinel] >= ops.max(logits, axis=-1)[:, 0]
             state = state._replace(untuned=ops.where(state.position == 0, wants_it, state.untuned))
-        extended = self._extend_beams(state, logits) if beams > 1 else self._extend(state, logits)
-        return extended._replace(position=state.position + ops.cast(state.searching, "int32")), cache
+        return self._extend_beams(state, logits) if beams > 1 else self._extend(state, fed, logits), cache
 
     def _constrain(self, scores: Tensor, state: State) -> Tensor:
         rules, vocabulary, position = self.rules, self.vocabulary, state.position[:, None, None]
@@ -217,13 +230,33 @@ class Search(Generic[Cache]):
             ],
         )
 
-    def _extend(self, state: State, logits: Tensor) -> State:
-        tokens = ops.cast(self._choose(self._constrain(logits, state)[:, 0], state), "int32")
-        tokens, length = ops.where(state.searching[:, None], tokens, self.config.pad_id), state.position + 1
-        goes_on = ops.logical_and(tokens[:, 0] != self.config.end_id, length < self.rules.max_length)
-        return state._replace(
-            sequences=_with_token(state.sequences, length, tokens), searching=ops.logical_and(state.searching, goes_on)
+    def _next_tokens(self, state: State, fed: Tensor, logits: Tensor) -> Tensor:
+        """What follows each of the [rows, width] tokens. Each is chosen in a row of its own, as if it were current."""
+        rows, width = fed.shape
+        spread = partial(ops.repeat, repeats=width, axis=0)
+        state = state._replace(
+            position=ops.reshape(state.position[:, None] + ops.arange(width, dtype="int32"), (-1,)),
+            searching=spread(state.searching),
+            sequences=spread(_with_run(state.sequences, state.position, fed, ops.full((rows,), width, "int32"))),
         )
+        search = replace(self, rules=Rules(*map(spread, self.rules)))
+        scores = search._constrain(ops.reshape(logits, (rows * width, 1, -1)), state)
+        return ops.reshape(ops.cast(search._choose(scores[:, 0], state), "int32"), (rows, width))
+
+    def _extend(self, state: State, fed: Tensor, logits: Tensor) -> State:
+        """By one token, and by one more for each guess that was right."""
+        tokens, searching = self._next_tokens(state, fed, logits), state.searching
+        takes, count = searching, ops.zeros_like(state.position)
+        for offset in range(fed.shape[1]):
+            if offset:
+                takes = ops.logical_and(ops.logical_and(takes, searching), fed[:, offset] == tokens[:, offset - 1])
+            count = count + ops.cast(takes, "int32")
+            ends = ops.logical_or(
+                tokens[:, offset] == self.config.end_id, state.position + count >= self.rules.max_length
+            )
+            searching = ops.logical_and(searching, ops.logical_not(ops.logical_and(takes, ends)))
+        sequences = _with_run(state.sequences, state.position + 1, tokens, count)
+        return state._replace(position=state.position + count, searching=searching, sequences=sequences)
 
     def _extend_beams(self, state: State, logits: Tensor) -> State:
         """Live and finished beams are kept apart. The rules for ending a beam and a search are Transformers'."""
@@ -245,6 +278,7 @@ class Search(Generic[Cache]):
         live_scores, alive = ops.top_k(ops.where(ends, MASKED, scores), width)
         can_improve = ops.logical_and(live_scores[:, 0] / penalty > finished_scores[:, -1], ops.logical_not(is_last))
         return state._replace(
+            position=state.position + ops.cast(state.searching, "int32"),
             searching=ops.logical_and(state.searching, can_improve),
             sequences=_pick(sequences, alive),
             ancestors=_pick(state.ancestors, _pick(parents, alive)),

@@ -17,6 +17,11 @@ class BatchShape(NamedTuple):
     source_pages: int
     target_pages: int
     length: int  # the longest output that a row can record
+    width: int = 1  # the tokens that a step is fed for each row; see `guessing`
+
+    def has_pools_of(self, other: "BatchShape") -> bool:
+        """Whether a batch can change from one to the other where it lies."""
+        return self._replace(width=other.width) == other
 
 
 class EncoderShape(NamedTuple):
@@ -65,7 +70,7 @@ class Costs(NamedTuple):
         weights = config.hidden_dim * (config.decoder_layers * (6 * inner + 3 * config.ffn_dim) + config.vocab_size)
         slots = shape.source_pages * SOURCE_PAGE + shape.target_pages * target_page(beams) * beams
         attention = 60 * config.decoder_layers * inner * slots
-        return self.launching + weights * (self.reading_weights + shape.rows * beams) + attention
+        return self.launching + weights * (self.reading_weights + shape.rows * beams * shape.width) + attention
 
     def encoding(self, config: ModelConfig, shape: EncoderShape) -> float:
         inner, tokens = config.heads * config.head_dim, shape.rows * shape.length

@@ -1,13 +1,23 @@
 """Chooses the shape of the running batch, for the requests that run and those that are next."""
 
 from collections.abc import Callable, Sequence
+from functools import cache
 
 import numpy as np
 
+from t5_finetune.decoding.guessing import WIDTHS, tokens_per_step
 from t5_finetune.decoding.memory import generation_bytes
 from t5_finetune.decoding.request import Request
 from t5_finetune.decoding.runtime import Runtime
-from t5_finetune.decoding.shapes import BatchShape, ShapeChooser, power_of_two, rounded_up, source_pages, target_pages
+from t5_finetune.decoding.shapes import (
+    BatchShape,
+    ShapeChooser,
+    power_of_two,
+    rounded_up,
+    source_pages,
+    target_page,
+    target_pages,
+)
 
 _USUAL_OUTPUT = 64  # tokens that a row gets room for, until it shows that it needs more
 _USUAL_STEPS = 16  # that a waiting text is expected to take, at the least
@@ -24,6 +34,7 @@ class Sizing:
         # With fewer sequences XLA's CPU compiler takes other kernels, which round differently, and are no faster.
         is_bfloat16_on_cpu = runtime.model.dtype == "bfloat16" and not runtime.engine.on_gpu
         self._least_rows = power_of_two(8 / beams) if is_bfloat16_on_cpu else 1
+        self._is_float32_on_cpu = runtime.model.dtype == "float32" and not runtime.engine.on_gpu
         self._waste = 0.0  # since the batch was last in the best shape
 
     def reckon(self, shape: BatchShape, longest_source: int) -> int:
@@ -37,7 +48,26 @@ class Sizing:
         for pages in ([source_pages(n) for n in sources], [target_pages(n, self._beams) for n in targets]):
             # A pool that is a little too small only keeps a few texts waiting, and one too large slows every step.
             pools.append(rounded_up(max(*pages, self._least_rows, 0.9 * rows * sum(pages) / len(pages))))
-        return BatchShape(max(rows, self._least_rows), pools[0], pools[1], recorded_length(max_length))
+        if self._beams > 1:
+            return BatchShape(max(rows, self._least_rows), pools[0], pools[1], recorded_length(max_length))
+        return self.at_best_width(BatchShape(rows, pools[0], pools[1], recorded_length(max_length)))
+
+    def _step_cost(self, shape: BatchShape) -> float:
+        cost = self._runtime.costs.step(self._runtime.model.config, self._beams, shape)
+        # A lone token's products read the weights as they lie.
+        return cost / 2 if self._is_float32_on_cpu and shape.rows * self._beams * shape.width == 1 else cost
+
+    def _token_cost(self, shape: BatchShape, hit_rate: float | None = None) -> float:
+        """Of one more token in every row."""
+        hit_rate = float(self._runtime.hit_rate) if hit_rate is None else hit_rate
+        return self._step_cost(shape) / tokens_per_step(shape.width, hit_rate)
+
+    def at_best_width(self, shape: BatchShape, hit_rate: float | None = None) -> BatchShape:
+        """For this share of right guesses; by default, that of the outputs so far. Beams are not guessed at."""
+        if self._beams > 1:
+            return shape
+        shapes = [shape._replace(width=width) for width in WIDTHS if shape.rows * width >= self._least_rows]
+        return min(shapes, key=lambda shape: self._token_cost(shape, hit_rate))
 
     def ideal(self, requests: Sequence[Request], steps: int) -> BatchShape:
         return self.shape_for(
@@ -51,11 +81,12 @@ class Sizing:
         """How many of these requests, from the first on, a shape holds through their next steps."""
         replicas = self._runtime.replicas
         limits = np.array([request.max_length for request in requests])
-        reached = np.minimum([request.position + steps for request in requests], limits)
+        positions = np.array([request.position for request in requests])
         sources = np.array([source_pages(len(request.source)) for request in requests])
-        targets = np.array([target_pages(positions, self._beams) for positions in reached])
 
+        @cache
         def held(shape: BatchShape) -> int:
+            targets = -(-np.minimum(positions + steps * shape.width, limits) // target_page(self._beams))
             fit = (limits <= shape.length) & (sources <= shape.source_pages) & (targets <= shape.target_pages)
             fit &= sources.cumsum() <= replicas * shape.source_pages
             fit &= targets.cumsum() <= replicas * shape.target_pages
@@ -78,11 +109,8 @@ class Sizing:
         while not fits(ideal := self.ideal(requests[:count], steps)) and count > 1:
             count //= 2
 
-        def step_cost(shape: BatchShape) -> float:
-            return runtime.costs.step(runtime.model.config, self._beams, shape)
-
         def cost(shape: BatchShape) -> float:
-            return step_cost(shape) / max(1, held(shape))
+            return self._token_cost(shape) / max(1, held(shape))
 
         # A running row that finds no room starts again, so that is only for when nothing else can be had.
         usable = [shape for shape in self.chooser.compiled if held(shape) and fits(shape)]
@@ -99,5 +127,5 @@ class Sizing:
             return best
         saving = cost(current) - cost(best)
         self._waste += saving * now
-        moving = runtime.costs.moving * step_cost(current if running else best)
-        return best if self._waste + saving * ahead > moving else current
+        moving = runtime.costs.moving * self._step_cost(current if running else best)
+        return best if best.has_pools_of(current) or self._waste + saving * ahead > moving else current

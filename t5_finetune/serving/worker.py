@@ -16,6 +16,7 @@ from t5_finetune.settings.decoding import Decoding
 from t5_finetune.text.tokenizers.base import Tokenizer
 
 _USUAL_SOURCE, _USUAL_OUTPUT = 256, 64  # tokens that a batch has room for in each row
+_HIT_RATES = 0.0, 0.7  # of guesses: for outputs that do not copy from their source, and for those that do
 
 
 class Watcher(NamedTuple):
@@ -38,7 +39,8 @@ def _batch_shapes(sizing: Sizing, most_rows: int, limits: Limits, usual_output: 
     counts = [4**power for power in range(most_rows.bit_length()) if 4**power < most_rows]
     usual = [min(_USUAL_SOURCE, limits.source_tokens)], [usual_output]
     shapes = [sizing.shape_for(rows, *usual, limits.output_tokens) for rows in [*counts, most_rows]]
-    return [BatchShape(*map(max, shape, longest)) for shape in shapes]
+    shapes = [BatchShape(*map(max, shape, longest)) for shape in shapes]
+    return list(dict.fromkeys(sizing.at_best_width(shape, rate) for shape in shapes for rate in _HIT_RATES))
 
 
 def _encoder_shapes(longest: int, busy_tokens: int) -> list[EncoderShape]:

@@ -45,6 +45,13 @@ from t5_finetune.weights.adapter import ready_to_train
 from t5_finetune.weights.checkpoint import Checkpoint, Tensors
 
 
+def _snapshot(variable: keras.Variable) -> np.ndarray:
+    """Its present value, read-only. On the CPU it shares the variable's buffer, which updates then leave alone."""
+    value = np.asarray(ops.convert_to_tensor(variable.value))
+    value.flags.writeable = False
+    return value
+
+
 @keras.saving.register_keras_serializable("t5_finetune")
 class T5Model(keras.Model):
     def __init__(self, checkpoint: Checkpoint, needs: MemoryNeeds) -> None:
@@ -113,7 +120,8 @@ class T5Model(keras.Model):
             with engine.scope():
                 model = cls(checkpoint, needs)
             if ids is not None:
-                rows = model.named_weights["embedding"].numpy()[ids]
+                embedding = checkpoint.tensors.get("embedding")
+                rows = np.zeros((len(ids), config.hidden_dim), np.float32) if embedding is None else embedding[ids]
                 model._used_rows = UsedRows(engine, model.named_weights["embedding"], ids, rows)
             if training:
                 model._make_optimizer(with_state_of_rows(optimizer_state or {}, ids, config.vocab_size))
@@ -309,7 +317,7 @@ class T5Model(keras.Model):
     def tensors(self, names: Container[str]) -> Tensors:
         """The float32 values of these weights."""
         chosen = {name: variable for name, variable in self.named_weights.items() if name in names}
-        return {name: self._originals.in_float32(name, variable.numpy()) for name, variable in chosen.items()}
+        return {name: self._originals.in_float32(name, _snapshot(variable)) for name, variable in chosen.items()}
 
     def checkpoint(self, trained_only: bool = False) -> Checkpoint:
         names = set(self.named_weights) - (self.frozen if trained_only else set())
@@ -317,7 +325,7 @@ class T5Model(keras.Model):
 
     def optimizer_state(self) -> Tensors:
         """As `on_devices` takes it."""
-        state = {name: variable.numpy() for name, variable in self.optimizer.state.items()}
+        state = {name: _snapshot(variable) for name, variable in self.optimizer.state.items()}
         return state | (self._used_rows.saved_state if self._used_rows else {})
 
     def save_own_variables(self, store: MutableMapping[str, np.ndarray]) -> None:
