@@ -34,6 +34,8 @@ def ours(job: dict[str, Any], workload: Workload, examples: list[Example], updat
     model = place(checkpoint, start_engine(settings), settings, is_used=is_used)
     del checkpoint
     is_balanced = not through_fit and not workload.is_pretraining
+    # A run plans its shapes from the data that it trains on, and these are the examples that are timed.
+    examples = [example for update in updates for example in update]
     updates = as_a_run_deals(workload, updates, is_balanced)
     if through_fit:
         data = [example for update in updates for example in update]

@@ -81,7 +81,7 @@ class Stepper(ABC):
         """
 
     def compile_ahead(self, batch: Batch) -> None:  # noqa: B027 (most steppers cannot)
-        """Compile a pass of this shape and the update, if that can be done without running them."""
+        """Have the update compile side by side with a pass of this shape. It may take as much memory as is held."""
 
     @abstractmethod
     def accumulate(self, batches: Sequence[Batch], first: bool) -> None:
@@ -153,6 +153,10 @@ class Engine(ABC):
     @abstractmethod
     def trace_layer_once(self, layer: Callable[[list[Tensor]], Tensor]) -> Callable[[list[Tensor]], Tensor]:
         """`trace_once` for a function that is differentiated. All its calls have the same shapes."""
+
+    @abstractmethod
+    def barrier(self, tensor: Tensor) -> Tensor:
+        """The same values. XLA fuses nothing that made them into a kernel that reads them."""
 
     @abstractmethod
     def pullback(self, function: Callable, arguments: list[Tensor], upstream: Tensor) -> Sequence[Tensor]:

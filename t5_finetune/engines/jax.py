@@ -86,6 +86,9 @@ class JaxEngine(Engine):
     def trace_layer_once(self, layer: Callable[[list[Tensor]], Tensor]) -> Callable[[list[Tensor]], Tensor]:
         return jax.jit(layer)
 
+    def barrier(self, tensor: Tensor) -> Tensor:
+        return jax.lax.optimization_barrier(tensor)
+
     def pullback(self, function: Callable, arguments: list[Tensor], upstream: Tensor) -> Sequence[Tensor]:
         return jax.vjp(function, arguments)[1](upstream)[0]
 

@@ -95,6 +95,11 @@ class TensorFlowEngine(Engine):
     def trace_layer_once(self, layer: Callable[[list[Tensor]], Tensor]) -> Callable[[list[Tensor]], Tensor]:
         return TracedLayer(layer)
 
+    def barrier(self, tensor: Tensor) -> Tensor:
+        from tensorflow.compiler.tf2xla.python.xla import optimization_barrier
+
+        return tf.ensure_shape(optimization_barrier(tensor)[0], tensor.shape)
+
     def hold(self, trees: Sequence[Tree]) -> Held:
         return hold(self.replicas, trees)
 

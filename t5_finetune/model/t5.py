@@ -75,6 +75,7 @@ class T5:
     float8: bool = False
     # The engine's: it lets the layers of a stack share one trace.
     trace_once: Callable[[FlatFunction], FlatFunction] = lambda layer: layer
+    barrier: Callable[[Tensor], Tensor] = lambda tensor: tensor  # the engine's
     remat: Pullback | None = None  # the engine's, if layers are to be recomputed in the backward pass
     frozen: frozenset[str] = frozenset()  # the weights that are not trained
     lora_dropout: float = 0.0
@@ -211,8 +212,9 @@ class T5:
         seeds, drops = side.dropout_seeds, self.dropout or self.lora_dropout
         hidden, layers = token_dropout(embedded, seeds, _EMBEDDING_SITE, self.dropout), []
         for site, layer in enumerate(self.layers(weights, stack), _FIRST_LAYER_SITE):
-            layer_seeds = seeds_at(seeds, site) if drops else None
-            source_seeds = seeds_at(source.dropout_seeds, site) if source and drops else None
+            # Fused in, the layer's number would make each kernel differ from its twins, and be compiled by itself.
+            layer_seeds = self.barrier(seeds_at(seeds, site)) if drops else None
+            source_seeds = self.barrier(seeds_at(source.dropout_seeds, site)) if source and drops else None
             layers.append(_LayerInputs(layer, layer_seeds, source_seeds))
         for _, like_layers in groupby(layers, _LayerInputs.kind):
             hidden = self._like_layers(list(like_layers), hidden, context)

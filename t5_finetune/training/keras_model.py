@@ -191,6 +191,7 @@ class T5Model(keras.Model):
                 settings.dropout,
                 float8=settings.precision == "float8",
                 trace_once=engine.trace_layer_once,
+                barrier=engine.barrier,
                 remat=engine.pullback if settings.remat else None,
                 frozen=self.frozen,
                 lora_dropout=settings.lora_dropout,
