@@ -32,9 +32,10 @@ def main() -> None:
             if found := run_contender("benchmarks.h100_contender", job):
                 sizes = (f"{found[key] / 1e9:.2f}" for key in ("traffic", "held", "working"))
                 counts = (f"{found[key]:,}" for key in ("kernels", "float8", "collectives"))
-                rows.append([workload, name, *sizes, *counts, f"{found['exchanged'] / 1e9:.2f}"])
+                exchange = (f"{found[key] / 1e9:.2f}" for key in ("exchanged", "overlapped"))
+                rows.append([workload, name, *sizes, *counts, *exchange])
     header = ["Traffic GB, at most", "Held GB", "Working GB", "Kernels", "In float8", "Collectives", "Their GB"]
-    print_table(["Workload", "Engine", *header], rows)
+    print_table(["Workload", "Engine", *header, "Traffic GB meanwhile"], rows)
 
 
 if __name__ == "__main__":

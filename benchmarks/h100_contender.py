@@ -43,6 +43,7 @@ def _bytes(shapes: str) -> int:
 def _tally(text: str, heading: str = "ENTRY ") -> Counter[str]:
     """Traffic is every kernel's operands and results, whole: it ignores caches, and that a slice reads only a part."""
     found: Counter[str] = Counter()
+    under_way = 0  # collectives
     sizes = {}
     for name, shapes, kind, operands, rest in _INSTRUCTION.findall(
         text.partition(f"\n{heading}")[2].partition("\n}")[0]
@@ -53,12 +54,15 @@ def _tally(text: str, heading: str = "ENTRY ") -> Counter[str]:
             trips = int(re.findall(r'"known_trip_count":\{"n":"(\d+)"', rest)[0])
             inner = _tally(text, re.findall(r"body=(%[\w.-]+)", rest)[0] + " ")
             found.update({key: trips * count for key, count in inner.items()})
-        elif kind.endswith("-done") or kind in _NO_KERNEL:
+        elif kind.endswith("-done"):
+            under_way -= bool(_COLLECTIVE.match(kind) or _COLLECTIVE.match(name))
+        elif kind in _NO_KERNEL:
             continue
         elif _COLLECTIVE.match(kind) or (kind.endswith("-start") and _COLLECTIVE.match(name)):
             found.update(collectives=1, exchanged=read)
+            under_way += kind.endswith("-start")
         else:
-            found.update(kernels=1, traffic=read + sizes[name])
+            found.update(kernels=1, traffic=read + sizes[name], overlapped=(read + sizes[name]) * bool(under_way))
     return found
 
 
@@ -94,6 +98,8 @@ def contend(job: dict[str, Any]) -> dict[str, Any]:
         engine.on_gpu = False  # a described device has no memory to ask about
     model = place(checkpoint, engine, settings, is_used=used_tokens(workload, examples))
     stepper = gpu_stepper(model, fused=job["attention"] == "fused")
+    needs = model._needs.with_passes(job["accumulate"])
+    stepper.plan_sums(needs.sums_dtype, job["accumulate"])
     if job["contender"] == "jax":
         compiled = [one.runtime_executable() for one in (stepper.compiled_pass(batch), stepper.compiled_update())]
     else:
@@ -102,12 +108,12 @@ def contend(job: dict[str, Any]) -> dict[str, Any]:
     each_pass, update = map(_tally, texts)
     found = {
         key: job["accumulate"] * each_pass[key] + update[key]
-        for key in ("kernels", "traffic", "collectives", "exchanged")
+        for key in ("kernels", "traffic", "collectives", "exchanged", "overlapped")
     }
     memory = [program.get_compiled_memory_stats() for program in compiled]
     return found | {
         "float8": float8_products(texts[0]),
-        "held": max(model._needs.with_passes(job["accumulate"]).held_bytes()),
+        "held": max(needs.held_bytes()),
         "working": max(m.temp_size_in_bytes + m.output_size_in_bytes - m.alias_size_in_bytes for m in memory),
     }
 

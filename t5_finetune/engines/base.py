@@ -70,8 +70,11 @@ class Stepper(ABC):
     """Holds each replica's running sums of gradients. Calls return before the device has finished."""
 
     @abstractmethod
-    def hold_sums_in(self, dtype: str) -> None:
-        """The dtype in which matrices' gradients are kept and all-reduced from now on. Call it between updates."""
+    def plan_sums(self, dtype: str, passes: int) -> None:
+        """From now on, matrices' gradients are kept and all-reduced in `dtype`, and most updates have `passes`.
+
+        Call it between updates.
+        """
 
     @abstractmethod
     def check_memory(self, batches: Sequence[Batch]) -> None:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import jax
@@ -28,6 +29,13 @@ from t5_finetune.settings.training import Memory
 Sums = tuple[Tensors, Totals]
 # Each all-reduce joins its gradients in a buffer of at most this size.
 _FEW_ALL_REDUCES = {"xla_gpu_all_reduce_combine_threshold_bytes": 2**30}
+# XLA's own estimate of an all-reduce's time is for NVLink. Without it, it puts a few products beside each one, so
+# small buckets spread over the whole backward pass.
+_OVERLAPPED = {
+    "xla_gpu_all_reduce_combine_threshold_bytes": 2**23,
+    "xla_gpu_enable_latency_hiding_scheduler": True,
+    "xla_gpu_enable_analytical_sol_latency_estimator": False,
+}
 
 
 def _over_replicas(sums: Sums, keepdims: bool = False) -> Sums:
@@ -42,7 +50,11 @@ def sharded_axis(shape: Sequence[int], replicas: int, memory: Memory) -> int | N
 
 
 class JaxStepper(Stepper):
-    """A gradient sum is [replicas, ...], a part on each; or, if its weight is sharded, [1, ...] and sharded alike."""
+    """A gradient sum is [replicas, ...], a part on each, and the update all-reduces it.
+
+    If updates have one pass, that all-reduces each gradient as soon as it is made, and a sum is [1, ...] on all
+    replicas. If a weight is sharded, its sum is [1, ...] and sharded alike.
+    """
 
     def __init__(
         self,
@@ -59,21 +71,11 @@ class JaxStepper(Stepper):
         self._trained = {name: weights[name] for name in rule.parameters}
         self._sums: Sums | None = None
         self._sums_dtype = sums_dtype
+        self._reduces_in_pass = False
         self._host = NamedSharding(Mesh(np.array([replicas.host]), (AXIS,)), P())
         self._passes: dict[tuple, Any] = {}  # compiled, by their batch's shapes
         self._compiled_update: Any = None
 
-        weight_specs = {name: self._layout(weight).spec for name, weight in weights.items()}
-        sum_specs = jax.tree.map(lambda leaf: leaf.sharding.spec, self._described_sums())
-        # Without check_vma, gradients stay on their replica instead of being summed in every pass.
-        on_each = jax.shard_map(
-            self._add_gradients,
-            mesh=replicas.mesh,
-            in_specs=(weight_specs, P(), sum_specs, P(AXIS)),
-            out_specs=sum_specs,
-            check_vma=False,
-        )
-        self._gradient_program = jax.jit(on_each, donate_argnums=2)
         layouts = [{name: self._layout(v) for name, v in group.items()} for group in (self._trained, self._state)]
         self._update_program = jax.jit(
             self._apply_update,
@@ -87,10 +89,27 @@ class JaxStepper(Stepper):
             out_shardings=NamedSharding(self._machines or replicas.mesh, P()),
             compiler_options=_FEW_ALL_REDUCES,
         )
+        summed = partial(jax.lax.psum, axis_name=AXIS)
+        self._reduce_again = jax.jit(jax.shard_map(summed, mesh=replicas.mesh, in_specs=P(), out_specs=P(), check_vma=False))
 
-    def hold_sums_in(self, dtype: str) -> None:
-        if dtype != self._sums_dtype:
-            self._sums_dtype, self._sums, self._passes, self._compiled_update = dtype, None, {}, None
+    def plan_sums(self, dtype: str, passes: int) -> None:
+        in_pass = passes == 1 and len(self._replicas.devices) > 1
+        if (dtype, in_pass) != (self._sums_dtype, self._reduces_in_pass):
+            self._sums_dtype, self._reduces_in_pass = dtype, in_pass
+            self._sums, self._passes, self._compiled_update = None, {}, None
+
+    def _gradient_program(self) -> Any:
+        weight_specs = {name: self._layout(weight).spec for name, weight in self._weights.items()}
+        sum_specs = jax.tree.map(lambda leaf: leaf.sharding.spec, self._described_sums())
+        # Without check_vma, gradients stay on their replica unless they are summed by name.
+        on_each = jax.shard_map(
+            self._add_gradients,
+            mesh=self._replicas.mesh,
+            in_specs=(weight_specs, P(), sum_specs, P(AXIS)),
+            out_specs=sum_specs,
+            check_vma=False,
+        )
+        return jax.jit(on_each, donate_argnums=2, compiler_options=_OVERLAPPED if self._reduces_in_pass else None)
 
     def _add_gradients(self, values: Tensors, first: Tensor, sums: Sums, batch: Batch) -> Sums:
         def loss_of(trained: Tensors) -> tuple[Tensor, Totals]:
@@ -102,7 +121,18 @@ class JaxStepper(Stepper):
             return self._objective(whole, without_replica_axis(batch))
 
         added = jax.grad(loss_of, has_aux=True)({name: values[name] for name in self._trained})
+        if self._reduces_in_pass:
+            added = self._all_reduced(*added)
         return jax.tree.map(lambda old, new: jnp.where(first, new, old + new).astype(old.dtype), sums, added)
+
+    def _all_reduced(self, gradients: Tensors, totals: Totals) -> Sums:
+        whole = {
+            name: gradients[name].astype(parameter.gradient_dtype(self._sums_dtype))
+            for name, parameter in self._rule.parameters.items()
+            if self._axis(parameter.shape) is None
+        }
+        whole, totals = jax.lax.psum((whole, totals), AXIS)
+        return gradients | whole, totals
 
     def _apply_update(self, values: Tensors, state: Tensors, sums: Sums, factor: Tensor) -> tuple:
         gradients, totals = jax.tree.map(lambda leaf: leaf.astype("float32"), _over_replicas(sums))
@@ -128,6 +158,8 @@ class JaxStepper(Stepper):
     def _described_sums(self) -> Sums:
         def described(shape: tuple[int, ...], dtype: str = "float32") -> jax.ShapeDtypeStruct:
             replicas, axis = self._replicas, self._axis(shape)
+            if axis is None and self._reduces_in_pass:
+                return jax.ShapeDtypeStruct((1, *shape), dtype, sharding=replicas.whole)
             if axis is None:
                 return jax.ShapeDtypeStruct((len(replicas.devices), *shape), dtype, sharding=replicas.split)
             sharding = NamedSharding(replicas.mesh, P(*[None] * (axis + 1), AXIS))
@@ -144,7 +176,7 @@ class JaxStepper(Stepper):
             count, split = len(self._replicas.devices), self._replicas.split
             batches = jax.tree.map(lambda x: jax.ShapeDtypeStruct((count, *x.shape), x.dtype, sharding=split), batch)
             arguments = self._described(self._weights), np.True_, self._described_sums(), batches
-            self._passes[key] = lowered(self._gradient_program, *arguments).compile()
+            self._passes[key] = lowered(self._gradient_program(), *arguments).compile()
         return self._passes[key]
 
     def compiled_update(self) -> Any:
@@ -231,8 +263,10 @@ class JaxStepper(Stepper):
         elif self._machines:
             jax.block_until_ready(sums)
         else:
+            reduce = self._reduce_again if self._reduces_in_pass else self._reduce
             for gradient in sums[0].values():
-                self._reduce(gradient).block_until_ready()
+                if gradient.sharding == self._replicas.whole or not self._reduces_in_pass:
+                    reduce(gradient).block_until_ready()
 
     def compiled_text(self, batch: Batch) -> str:
         return self.compiled_pass(batch).as_text()

@@ -49,7 +49,7 @@ class TensorFlowStepper(Stepper):
         if self._empty_update:
             self._empty_update.result()
 
-    def hold_sums_in(self, dtype: str) -> None:
+    def plan_sums(self, dtype: str, passes: int) -> None:
         if dtype != self._sums.dtype:
             self._wait_for_compiling()
             self._sums.release()

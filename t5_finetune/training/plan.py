@@ -57,7 +57,7 @@ def plan_passes(workload: Workload, needs: MemoryNeeds, stepper: Stepper) -> Pla
     def fits(planner: Planner) -> bool:
         nonlocal correction
         try:
-            stepper.hold_sums_in(needs.with_passes(planner.accumulate).sums_dtype)
+            stepper.plan_sums(needs.with_passes(planner.accumulate).sums_dtype, planner.accumulate)
             if room(planner) - 2 * needs.pass_bytes(planner.shapes[-1]) > max(needs.held_bytes()):
                 stepper.compile_ahead(empty_batch(planner.shapes[-1], needs.config))
             if engine.on_gpu:  # the CPU has no failure that could be survived
