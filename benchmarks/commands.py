@@ -1,4 +1,4 @@
-"""Start-up and throughput as users meet them: through the finetune, pretrain and generate commands."""
+"""Start-up and throughput as users meet them: through the commands."""
 
 import argparse
 import json
@@ -40,7 +40,8 @@ def main() -> None:
     parser.add_argument("--batch-size", type=int, default=32)
     parser.add_argument("--steps", type=int, default=4)
     parser.add_argument("--contenders", nargs="+", default=["tensorflow", "jax"])
-    parser.add_argument("--commands", nargs="+", default=["finetune", "pretrain", "generate"])
+    parser.add_argument("--commands", nargs="+", default=["finetune", "pretrain", "generate", "export"])
+    parser.add_argument("--formats", nargs="+", default=["huggingface", "bert4keras", "saved-model"], help="of export")
     flags = parser.parse_args()
     rows = []
     with tempfile.TemporaryDirectory() as scratch:
@@ -62,7 +63,11 @@ def main() -> None:
                 seconds, peak = watch([*generate, *common], home / f"{backend}.jsonl")
                 texts = len((home / f"{backend}.jsonl").read_bytes().splitlines())
                 rows.append([backend, "generate, with its start", "", peak, f"{texts / float(seconds):.1f}", ""])
-    print_table(["Engine", "Command", "First update done, s", "Peak GB", "Examples/s", "Waiting for input"], rows)
+        for kind in flags.formats if "export" in flags.commands else ():
+            figures = watch(["export", "--format", kind, "--model", model], home / kind)
+            rows.append(["", f"export to {kind}", *figures, "", ""])
+    header = ["Engine", "Command", "First update, or the end, s", "Peak GB", "Examples/s", "Waiting for input"]
+    print_table(header, rows)
 
 
 if __name__ == "__main__":

@@ -50,7 +50,7 @@ def watch(arguments: list, folder: Path) -> list[str]:
     command = [sys.executable, "-m", "t5_finetune", *map(str, arguments), "--output", str(folder)]
     environment = os.environ | {"T5_FINETUNE_CACHE": str(folder.parent / "cache")}
     start, first, peak = time.perf_counter(), None, 0
-    process = psutil.Popen(command, stderr=subprocess.DEVNULL, env=environment)
+    process = psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, env=environment)
     while process.poll() is None:
         with suppress(psutil.NoSuchProcess):
             peak = max(peak, sum(member.memory_info().rss for member in [process, *process.children()]))

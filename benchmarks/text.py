@@ -18,9 +18,9 @@ from benchmarks.workloads import wikipedia
 from t5_finetune import load_pairs, load_tokenizer
 from t5_finetune.feed.corpus_feed import Objective, _tasks
 from t5_finetune.feed.encoded import Encoder
-from t5_finetune.feed.examples import batched
 from t5_finetune.text.pseudo_summary import _chunks
 from t5_finetune.text.tokenizers.base import Tokenizer
+from t5_finetune.workers import batched
 
 _FIRST_TEXT = "载入词典 loading"  # both sides load their dictionaries on first use
 

@@ -97,8 +97,9 @@ def test_serve(exported):
 
 
 def test_commands(data):
-    table = benchmark("commands", data, "--size", "tiny", "--batch-size", 4, "--steps", 2, "--contenders", "jax")
-    assert table.count("| jax |") == 4
+    arguments = ["--size", "tiny", "--batch-size", 4, "--steps", 2, "--contenders", "jax", "--formats", "huggingface"]
+    table = benchmark("commands", data, *arguments)
+    assert table.count("| jax |") == 4 and "| export to huggingface |" in table
 
 
 def test_scale(data):

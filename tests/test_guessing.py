@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 from support import placed, small_checkpoint
@@ -90,3 +92,17 @@ def test_outputs_that_copy_get_wide_steps_and_others_none():
     assert width_after(list(range(40, 80))) >= 4
     assert width_after(list(range(40, 80)), beams=4) == 1
     assert width_after(list(range(80, 40, -1))) == 1
+
+
+def test_a_lone_row_always_has_room_for_its_guesses():
+    from t5_finetune.decoding.request import requests_for
+    from t5_finetune.decoding.shapes import ShapeChooser, target_page
+    from t5_finetune.decoding.sizing import Sizing
+    from t5_finetune.settings.decoding import Decoding
+
+    sizing = Sizing(placed(small_checkpoint()).predictor.runtime, 1, ShapeChooser(0))
+    (request,) = requests_for([2, 1], ANY_TOKEN, Decoding(max_length=999), 0, 0)
+    for position, steps, width in itertools.product(range(300), (4, 8), (1, 2, 4, 8)):
+        request.position = position
+        shape = sizing.ideal([request], steps)._replace(width=width)
+        assert shape.target_pages * target_page(1) >= request.position + shape.steps_of(steps) * width

@@ -70,3 +70,10 @@ def test_transfer_keeps_known_rows_and_averages_new_words(tmp_path, pieces, word
         assert np.array_equal(rows[words.vocab["a"]], before[find("▁a")])
         assert np.array_equal(rows[words.vocab["##a"]], before[find("a")])
         np.testing.assert_allclose(rows[words.vocab["基于"]], before[pieces.ids("基于")].mean(axis=0))
+
+
+def test_workers_count_a_large_corpus_as_one_process_does(pieces, monkeypatch):
+    old, texts = small_checkpoint(pieces), [text for pair in load_pairs(DEMO / "train.tsv") for text in pair]
+    alone = vocabulary.needed_ids(old, texts, 3)
+    monkeypatch.setattr(vocabulary, "_CHUNK_TEXTS", 2)
+    assert vocabulary.needed_ids(old, texts, 3) == alone != vocabulary.needed_ids(old, texts, 1)

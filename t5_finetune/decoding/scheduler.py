@@ -140,7 +140,7 @@ class Scheduler:
         running = min(len(self.running), len(requests))
         shape = self.sizing.choose(current, requests, running, len(self.waiting), steps, fits)
         self._trying = self.sizing.reckon(shape, longest)
-        prepared, batch = self._model.weights, self._reshape(shape)
+        prepared, batch, steps = self._model.weights, self._reshape(shape), shape.steps_of(steps)
         self._start_again(reversed(batch.make_room(steps)))
         admitted = []
         while self.waiting and len(batch.running) < len(requests) and batch.admit(self.waiting[0]):

@@ -8,6 +8,7 @@ from t5_finetune.model.config import ModelConfig
 Shape = TypeVar("Shape", bound=Hashable)
 SOURCE_PAGE = 64  # tokens
 _LEAST_GAIN = 0.15
+_MOST_TOKENS_IN_A_CALL = 16  # for one row
 
 
 class BatchShape(NamedTuple):
@@ -18,6 +19,10 @@ class BatchShape(NamedTuple):
     target_pages: int
     length: int  # the longest output that a row can record
     width: int = 1  # the tokens that a step is fed for each row; see `guessing`
+
+    def steps_of(self, asked: int) -> int:
+        """In one call. Each row needs room for all that its guesses might give, so wide steps are fewer."""
+        return min(asked, _MOST_TOKENS_IN_A_CALL // self.width)
 
     def has_pools_of(self, other: "BatchShape") -> bool:
         """Whether a batch can change from one to the other where it lies."""

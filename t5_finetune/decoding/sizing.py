@@ -31,9 +31,9 @@ def recorded_length(max_length: int) -> int:
 class Sizing:
     def __init__(self, runtime: Runtime, beams: int, chooser: ShapeChooser[BatchShape]) -> None:
         self._runtime, self._beams, self.chooser = runtime, beams, chooser
-        # With fewer sequences XLA's CPU compiler takes other kernels, which round differently, and are no faster.
+        # With fewer queries XLA's CPU compiler takes other kernels, which round differently, and are no faster.
         is_bfloat16_on_cpu = runtime.model.dtype == "bfloat16" and not runtime.engine.on_gpu
-        self._least_rows = power_of_two(8 / beams) if is_bfloat16_on_cpu else 1
+        self._least_queries = power_of_two(8 / beams) if is_bfloat16_on_cpu else 1
         self._is_float32_on_cpu = runtime.model.dtype == "float32" and not runtime.engine.on_gpu
         self._waste = 0.0  # since the batch was last in the best shape
 
@@ -47,14 +47,14 @@ class Sizing:
         pools = []
         for pages in ([source_pages(n) for n in sources], [target_pages(n, self._beams) for n in targets]):
             # A pool that is a little too small only keeps a few texts waiting, and one too large slows every step.
-            pools.append(rounded_up(max(*pages, self._least_rows, 0.9 * rows * sum(pages) / len(pages))))
+            pools.append(rounded_up(max(*pages, self._least_queries, 0.9 * rows * sum(pages) / len(pages))))
         if self._beams > 1:
-            return BatchShape(max(rows, self._least_rows), pools[0], pools[1], recorded_length(max_length))
+            return BatchShape(max(rows, self._least_queries), pools[0], pools[1], recorded_length(max_length))
         return self.at_best_width(BatchShape(rows, pools[0], pools[1], recorded_length(max_length)))
 
     def _step_cost(self, shape: BatchShape) -> float:
         cost = self._runtime.costs.step(self._runtime.model.config, self._beams, shape)
-        # A lone token's products read the weights as they lie.
+        # With one query, XLA multiplies by the weights as they lie, and does not lay them out anew.
         return cost / 2 if self._is_float32_on_cpu and shape.rows * self._beams * shape.width == 1 else cost
 
     def _token_cost(self, shape: BatchShape, hit_rate: float | None = None) -> float:
@@ -66,7 +66,7 @@ class Sizing:
         """For this share of right guesses; by default, that of the outputs so far. Beams are not guessed at."""
         if self._beams > 1:
             return shape
-        shapes = [shape._replace(width=width) for width in WIDTHS if shape.rows * width >= self._least_rows]
+        shapes = [shape._replace(width=width) for width in WIDTHS if shape.rows * width >= self._least_queries]
         return min(shapes, key=lambda shape: self._token_cost(shape, hit_rate))
 
     def ideal(self, requests: Sequence[Request], steps: int) -> BatchShape:
@@ -86,7 +86,8 @@ class Sizing:
 
         @cache
         def held(shape: BatchShape) -> int:
-            targets = -(-np.minimum(positions + steps * shape.width, limits) // target_page(self._beams))
+            reached = np.minimum(positions + shape.steps_of(steps) * shape.width, limits)
+            targets = -(-reached // target_page(self._beams))
             fit = (limits <= shape.length) & (sources <= shape.source_pages) & (targets <= shape.target_pages)
             fit &= sources.cumsum() <= replicas * shape.source_pages
             fit &= targets.cumsum() <= replicas * shape.target_pages
@@ -107,6 +108,8 @@ class Sizing:
         runtime, held = self._runtime, self._counter(requests, steps)
         count = len(requests)
         while not fits(ideal := self.ideal(requests[:count], steps)) and count > 1:
+            if fits(ideal := ideal._replace(width=1)):  # rows are worth more than guesses
+                break
             count //= 2
 
         def cost(shape: BatchShape) -> float:

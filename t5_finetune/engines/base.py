@@ -11,7 +11,7 @@ import psutil
 
 from t5_finetune.errors import UserError
 from t5_finetune.machine.cluster import Cluster
-from t5_finetune.model.batch import Batch, Result, Tensor, Totals, Weights
+from t5_finetune.model.batch import Batch, Buffer, Tensor, Totals, Weights
 from t5_finetune.model.parameters import Parameter
 from t5_finetune.settings.training import Memory
 
@@ -167,7 +167,7 @@ class Engine(ABC):
 
     @abstractmethod
     def custom_call(
-        self, target: str, settings: str, operands: Sequence[Tensor], results: Sequence[Result]
+        self, target: str, settings: str, operands: Sequence[Tensor], results: Sequence[Buffer]
     ) -> Sequence[Tensor]:
         """Inside a program, one of XLA's custom calls. The operands lie in memory in the order of their axes."""
 

@@ -25,7 +25,7 @@ from t5_finetune.machine import nvidia
 from t5_finetune.machine.cluster import JOIN_SECONDS, Cluster, described
 from t5_finetune.machine.compile_cache import compile_cache
 from t5_finetune.machine.hardware import choose_gpus, reuse_freed_memory, wants_gpus
-from t5_finetune.model.batch import Result, Tensor, Weights
+from t5_finetune.model.batch import Buffer, Tensor, Weights
 from t5_finetune.settings.training import Devices, Memory
 
 
@@ -93,7 +93,7 @@ class JaxEngine(Engine):
         return jax.vjp(function, arguments)[1](upstream)[0]
 
     def custom_call(
-        self, target: str, settings: str, operands: Sequence[Tensor], results: Sequence[Result]
+        self, target: str, settings: str, operands: Sequence[Tensor], results: Sequence[Buffer]
     ) -> Sequence[Tensor]:
         shapes = [jax.ShapeDtypeStruct(result.shape, result.dtype) for result in results]
         options = {"custom_call_api_version": 2, "legacy_backend_config": settings}

@@ -90,7 +90,9 @@ class JaxStepper(Stepper):
             compiler_options=_FEW_ALL_REDUCES,
         )
         summed = partial(jax.lax.psum, axis_name=AXIS)
-        self._reduce_again = jax.jit(jax.shard_map(summed, mesh=replicas.mesh, in_specs=P(), out_specs=P(), check_vma=False))
+        self._reduce_again = jax.jit(
+            jax.shard_map(summed, mesh=replicas.mesh, in_specs=P(), out_specs=P(), check_vma=False)
+        )
 
     def plan_sums(self, dtype: str, passes: int) -> None:
         in_pass = passes == 1 and len(self._replicas.devices) > 1

@@ -4,24 +4,24 @@ given as a small StableHLO module."""
 from collections.abc import Sequence
 
 from t5_finetune.machine.tensorflow import tf
-from t5_finetune.model.batch import Result, Tensor
+from t5_finetune.model.batch import Buffer, Tensor
 
 _ELEMENT_TYPES = {"bfloat16": "bf16", "float32": "f32", "int32": "i32", "uint8": "ui8"}
 _CALLING_CONVENTION = 9  # of XlaCallModule
 
 
-def _type(array: Result) -> str:
+def _type(array: Buffer) -> str:
     return f"tensor<{'x'.join([*map(str, array.shape), _ELEMENT_TYPES[array.dtype]])}>"
 
 
-def _layouts(arrays: Sequence[Result]) -> str:
+def _layouts(arrays: Sequence[Buffer]) -> str:
     return ", ".join(f"dense<{list(reversed(array.axes))}> : tensor<{len(array.axes)}xindex>" for array in arrays)
 
 
-def custom_call(target: str, settings: str, operands: Sequence[Tensor], results: Sequence[Result]) -> Sequence[Tensor]:
+def custom_call(target: str, settings: str, operands: Sequence[Tensor], results: Sequence[Buffer]) -> Sequence[Tensor]:
     from tensorflow.compiler.tf2xla.python.xla import call_module
 
-    inputs = [Result(tuple(tensor.shape), tensor.dtype.name, tuple(range(len(tensor.shape)))) for tensor in operands]
+    inputs = [Buffer(tuple(tensor.shape), tensor.dtype.name, tuple(range(len(tensor.shape)))) for tensor in operands]
     names = [f"%input{number}" for number in range(len(inputs))]
     parameters = ", ".join(f"{name}: {_type(array)}" for name, array in zip(names, inputs, strict=True))
     input_types, result_types = ", ".join(map(_type, inputs)), ", ".join(map(_type, results))

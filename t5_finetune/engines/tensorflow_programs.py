@@ -54,7 +54,8 @@ def fetch(held: Held) -> list[Tree]:
 class ReplicatedProgram:
     def __init__(self, replicas: Replicas, function: Callable[..., tuple[Tree, Tree]], weights: Variables) -> None:
         self._replicas, self._weights = replicas, replicas.copies(weights)
-        self._traced: dict[tuple, Any] = {}
+        self._traced: dict[tuple, Any] = {}  # by the shapes of their arguments
+        self._compiled_for: set[tuple] = set()
 
         def on_a_replica(variables: Tree, inputs: Tree, state: Tree, *constants: Tree) -> tuple[Tree, Tree]:
             outputs, next_state = function(read(variables), inputs, read(state), *read(constants))
@@ -84,11 +85,11 @@ class ReplicatedProgram:
         key = tuple(part.shapes for part in parts)
         try:
             with reporting_memory():
-                if key in self._traced:
-                    traced = self._traced[key] = self._traced[key] or self._trace(parts, compiling=False)
-                else:  # the trace in which GPUs wait for the first serves only once
-                    traced = self._trace(parts, compiling=self._replicas.has_several_gpus)
-                    self._traced[key] = None if self._replicas.has_several_gpus else traced
+                if key not in self._compiled_for and self._replicas.has_several_gpus:
+                    traced = self._trace(parts, compiling=True)  # in which the other GPUs wait for the first
+                    self._compiled_for.add(key)
+                elif (traced := self._traced.get(key)) is None:
+                    traced = self._traced[key] = self._trace(parts, compiling=False)
                 # The public call checks each of hundreds of arguments, which takes as long as a step of decoding.
                 arguments = [argument for part in parts for argument in part.arguments]
                 outputs, after = zip(*traced._call_flat(arguments, traced.captured_inputs), strict=True)

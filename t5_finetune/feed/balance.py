@@ -8,7 +8,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from t5_finetune.feed.examples import Example, batched, lengths_of
+from t5_finetune.feed.examples import Example, lengths_of
+from t5_finetune.workers import batched
 
 
 def balanced(lengths: np.ndarray, batch_size: int) -> np.ndarray:

@@ -17,14 +17,14 @@ import xxhash
 
 from t5_finetune.errors import UserError
 from t5_finetune.feed.encoded import Encoder
-from t5_finetune.feed.examples import Example, batched, lengths_of
+from t5_finetune.feed.examples import Example, lengths_of
 from t5_finetune.feed.survey import SIDES, length_figures
 from t5_finetune.feed.updates import Update
 from t5_finetune.machine.cluster import Cluster
 from t5_finetune.text.pseudo_summary import pseudo_summaries
 from t5_finetune.text.reading.corpus import Corpus, Place
 from t5_finetune.text.span_corruption import corrupt
-from t5_finetune.workers import default_workers, parallel_map
+from t5_finetune.workers import batched, default_workers, parallel_map
 
 WINDOW_CHARACTERS = 16_000_000
 TASK_CHARACTERS = 100_000

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from t5_finetune.errors import UserError
-from t5_finetune.feed.examples import batched, padded
+from t5_finetune.feed.examples import padded
 from t5_finetune.machine.tensorflow import configure, tf
+from t5_finetune.workers import batched
 
 
 def to_dataset(examples: Iterable[Sequence[Any]], batch_size: int, count: int | None, pad_id: int = 0) -> Any:

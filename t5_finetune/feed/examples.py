@@ -1,8 +1,7 @@
 """An example is a source's ids and a target's, with their special tokens and no padding."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -10,14 +9,7 @@ from t5_finetune.errors import UserError
 from t5_finetune.model.config import ModelConfig
 
 Example = tuple[np.ndarray, np.ndarray]
-Item = TypeVar("Item")
 _IGNORED_LABEL = -100  # what Transformers pads labels with
-
-
-def batched(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
-    iterator = iter(items)
-    while batch := list(islice(iterator, size)):
-        yield batch
 
 
 def lengths_of(examples: Sequence[Example]) -> np.ndarray:

@@ -6,7 +6,6 @@ from typing import Any
 
 from t5_finetune.console import Bar, say
 from t5_finetune.engines import start_engine
-from t5_finetune.feed.examples import batched
 from t5_finetune.settings.data import Input, Prompt, Reading
 from t5_finetune.settings.decoding import Decoding
 from t5_finetune.settings.jobs import Evaluate, Export, Generate, Serve
@@ -16,6 +15,7 @@ from t5_finetune.text.reading.pairs import PairFile, Record, readable_again
 from t5_finetune.training.builder import place
 from t5_finetune.weights.checkpoint import Checkpoint
 from t5_finetune.weights.load import load_checkpoint, saved_settings
+from t5_finetune.workers import batched
 
 Rows = list[dict[str, Any]]
 _WINDOW_BATCHES = 16  # are generated together, and written together

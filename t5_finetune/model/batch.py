@@ -41,7 +41,7 @@ class Totals(NamedTuple):
     correct: Tensor = 0.0
 
 
-class Result(NamedTuple):
+class Buffer(NamedTuple):
     """An array that a foreign kernel gives."""
 
     shape: tuple[int, ...]

@@ -11,13 +11,13 @@ from functools import partial
 from keras import ops
 
 from t5_finetune.model.attention import Attention
-from t5_finetune.model.batch import Result, Tensor
+from t5_finetune.model.batch import Buffer, Tensor
 
 # From the target's name, its settings as JSON, the operands and a description of the results, to the results.
-CustomCall = Callable[[str, str, Sequence[Tensor], Sequence[Result]], Sequence[Tensor]]
+CustomCall = Callable[[str, str, Sequence[Tensor], Sequence[Buffer]], Sequence[Tensor]]
 
 _SWAPPED = (0, 2, 1, 3)  # between [rows, heads, length, head_dim] and [rows, length, heads, head_dim]
-_WORKSPACE = Result((0,), "uint8", (0,))  # XLA sizes it
+_WORKSPACE = Buffer((0,), "uint8", (0,))  # XLA sizes it
 # For each product: the axes that are summed on the left and on the right, and the left's axes of rows and heads.
 _FORWARD_PRODUCTS = {"bmm1": (3, 3, (0, 2)), "bmm2": (3, 1, (0, 1))}
 _BACKWARD_PRODUCTS = {
@@ -62,7 +62,7 @@ def fused_attend(call: CustomCall, query: Tensor, key: Tensor, value: Tensor, at
     assert attention.segments is None and attention.visible is None
     rows, heads, queries, _ = query.shape
     scores_shape = rows, heads, queries, key.shape[2]
-    like_query, like_key = (Result(tuple(tensor.shape), "bfloat16", _SWAPPED) for tensor in (query, key))
+    like_query, like_key = (Buffer(tuple(tensor.shape), "bfloat16", _SWAPPED) for tensor in (query, key))
     biases = [] if attention.bias is None else [ops.cast(attention.bias, "bfloat16")[None]]
     # A row that only fills the batch is given one token, so that no softmax is over nothing.
     lengths = [] if attention.causal else [ops.maximum(n, 1) for n in (attention.query_lengths, attention.key_lengths)]
@@ -73,13 +73,13 @@ def fused_attend(call: CustomCall, query: Tensor, key: Tensor, value: Tensor, at
         operands = tuple(map(ops.stop_gradient, operands))
         inputs = [ops.transpose(tensor, _SWAPPED) for tensor in operands[:3]]
         bias, given_lengths = operands[3 : 3 + len(biases)], operands[3 + len(biases) :]
-        results = like_query, Result((rows, heads, queries), "float32", (0, 1, 2)), _WORKSPACE
+        results = like_query, Buffer((rows, heads, queries), "float32", (0, 1, 2)), _WORKSPACE
         settings = _settings(scores_shape, attention.causal, backward=False)
         mixed, log_totals, _ = call(target, settings, [*inputs, *bias, *given_lengths], results)
 
         def gradients(upstream: Tensor) -> tuple[Tensor | None, ...]:
             for_mixed, output = ops.transpose(upstream, _SWAPPED), ops.transpose(mixed, _SWAPPED)
-            like_bias = [Result(tuple(tensor.shape), "bfloat16", (0, 1, 2, 3)) for tensor in bias]
+            like_bias = [Buffer(tuple(tensor.shape), "bfloat16", (0, 1, 2, 3)) for tensor in bias]
             *found, _ = call(
                 f"{target}Backward",
                 _settings(scores_shape, attention.causal, backward=True),

@@ -4,9 +4,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any
 
 from t5_finetune.errors import UserError
-from t5_finetune.feed.examples import Example, as_example, batched
+from t5_finetune.feed.examples import Example, as_example
 from t5_finetune.feed.generator import DataGenerator
 from t5_finetune.model.config import ModelConfig
+from t5_finetune.workers import batched
 
 RAN_OUT = "The data ran out. For several epochs, pass something that can be iterated again."
 

@@ -1,9 +1,11 @@
 """Changes a model's vocabulary: in the tokenizer, the embedding and the output matrix at once."""
 
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
+from itertools import chain, islice
 
 import numpy as np
 import regex
@@ -16,7 +18,9 @@ from t5_finetune.text.tokenizers.sentence_piece import SENTINELS, SentencePiece
 from t5_finetune.text.tokenizers.tokenizer_json import BYTE_CLASS, TokenizerJson
 from t5_finetune.text.tokenizers.word_piece import WordPiece
 from t5_finetune.weights.checkpoint import Checkpoint
+from t5_finetune.workers import batched, default_workers, parallel_map
 
+_CHUNK_TEXTS, _PARALLEL_CHUNKS = 500, 40  # fewer texts than that are counted before workers could start
 _MATRICES = {"embedding", "output"}
 _SPECIAL_SLOTS = 106  # [PAD] to <T>, in BERT's Chinese vocabulary and T5-PEGASUS's
 _SCRIPTS = (
@@ -105,14 +109,22 @@ def _with_merge_parts(keep: set[int], pipeline: Pipeline) -> set[int]:
     return keep
 
 
+def _used_in(tokenizer: Tokenizer, texts: list[str]) -> tuple[np.ndarray, np.ndarray, set[str]]:
+    """The ids, how often each comes, and the characters."""
+    ids = np.fromiter(chain.from_iterable(map(tokenizer.ids, texts)), np.int32)
+    return *np.unique(ids, return_counts=True), set("".join(texts))
+
+
 def needed_ids(checkpoint: Checkpoint, texts: Iterable[str], min_count: int = 1) -> list[int]:
     """The tokens that the texts use, the special and added ones, and the single characters of the texts' scripts."""
     tokenizer, pipeline = _subwords(checkpoint)
-    counts: Counter[int] = Counter()
-    characters: set[str] = set()
-    for text in texts:
-        counts.update(tokenizer.ids(text))
-        characters.update(text)
+    counts, characters = np.zeros(tokenizer.vocab_size, np.int64), set[str]()
+    chunks = batched(texts, _CHUNK_TEXTS)
+    first_chunks = list(islice(chunks, _PARALLEL_CHUNKS))
+    workers = default_workers() if len(first_chunks) == _PARALLEL_CHUNKS else 0
+    for ids, times, found in parallel_map(partial(_used_in, tokenizer), chain(first_chunks, chunks), workers):
+        counts[ids] += times
+        characters |= found
     seen = "".join(characters)
     scripts = [
         "Latin",
@@ -121,7 +133,7 @@ def needed_ids(checkpoint: Checkpoint, texts: Iterable[str], min_count: int = 1)
         *(name for name in _SCRIPTS.split() if regex.search(rf"\p{{{name}}}", seen)),
     ]
     wanted = regex.compile("[" + "".join(rf"\p{{{script}}}" for script in scripts) + "]")
-    keep = {number for number, count in counts.items() if count >= min_count} | _special_ids(checkpoint)
+    keep = set(np.flatnonzero(counts >= max(1, min_count)).tolist()) | _special_ids(checkpoint)
     keep |= {token["id"] for token in pipeline["added_tokens"]}
     for token, number in pipelines.model_ids(pipeline).items():
         character = token if tokenizer.keeps_spacing else token.removeprefix("##")
