@@ -99,4 +99,3 @@ def test_a_checkpoint_keeps_its_values_while_training_goes_on():
     now = model.checkpoint().tensors | model.optimizer_state()
     assert all(np.array_equal(kept[name], copies[name]) for name in kept)
     assert [name for name in kept if np.array_equal(kept[name], now[name])] == ["learning_rate"]
-    assert kept["iterations"] == 1  # compiling the update ahead has made none

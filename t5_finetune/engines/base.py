@@ -83,8 +83,8 @@ class Stepper(ABC):
         It harms nothing and waits for no other machine. Call it between updates.
         """
 
-    def compile_ahead(self, batch: Batch) -> None:  # noqa: B027 (most steppers cannot)
-        """Have the update compile side by side with a pass of this shape. It may take as much memory as is held."""
+    def compile_ahead(self, batch: Batch) -> None:  # noqa: B027 (TensorFlow compiles only what it runs)
+        """Compile a pass of this shape and the update side by side, if that can be done without running them."""
 
     @abstractmethod
     def accumulate(self, batches: Sequence[Batch], first: bool) -> None:

@@ -8,7 +8,6 @@ write into the buffers that the variables already have, so memory that was free 
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,7 +16,7 @@ import numpy as np
 from t5_finetune.engines.base import Objective, OutOfMemory, Stepper, Tensors, UpdateRule, Variables
 from t5_finetune.engines.tensorflow_layers import dense_gradients
 from t5_finetune.engines.tensorflow_replicas import Replicas, on_the_host, reporting_memory
-from t5_finetune.engines.tensorflow_sums import BUCKET_VALUES, Sums, abandon, give_up, in_groups
+from t5_finetune.engines.tensorflow_sums import BUCKET_VALUES, Sums, abandon, in_groups
 from t5_finetune.machine.tensorflow import graph, read, tf
 from t5_finetune.model.batch import Batch, Tensor
 
@@ -43,15 +42,9 @@ class TensorFlowStepper(Stepper):
         """Those that depend on the sums."""
         self.gradient_program = graph(self._add_gradients, jit_compile=True)
         self._accumulate, self._all_reduce = graph(self._accumulate_on), graph(self._sums.all_reduce)
-        self._empty_update: Future | None = None  # see `compile_ahead`
-
-    def _wait_for_compiling(self) -> None:
-        if self._empty_update:
-            self._empty_update.result()
 
     def plan_sums(self, dtype: str, passes: int) -> None:
         if dtype != self._sums.dtype:
-            self._wait_for_compiling()
             self._sums.release()
             with reporting_memory():
                 self._sums = Sums(self._replicas, self._rule.parameters, self._objective.zero_totals, dtype)
@@ -149,18 +142,6 @@ class MirroredStepper(TensorFlowStepper):
         self.update_program, self._update_all = graph(self._apply_update, jit_compile=True), graph(self._update_graph)
         self._compiling = self._replicas.has_several_gpus
 
-    def compile_ahead(self, batch: Batch) -> None:
-        """TensorFlow compiles only what it runs. So a thread makes an update of no tokens, which changes nothing."""
-
-        def update(sums: list[Any]) -> None:
-            arguments = self._trained[0], self._state[0], sums, on_the_host(np.float32(0))
-            with self._overwriting():
-                graph(lambda: self._replicas.call_on(0, self.update_program, [arguments]))()
-                give_up(sums)
-
-        if self._empty_update is None:
-            self._empty_update = ThreadPoolExecutor(1).submit(update, self._sums.zeros())
-
     def _apply_update(self, variables: Variables, state: Variables, sums: list[Any], factor: Tensor) -> Tensor:
         new_values, metrics = self._updated(read(variables), state, self._sums.values_of(sums), factor)
         _assign(variables, new_values)
@@ -172,7 +153,6 @@ class MirroredStepper(TensorFlowStepper):
         return self._replicas.call_on_each(self.update_program, arguments, compiling)[0]
 
     def _update(self, factor: Tensor) -> Tensor:
-        self._wait_for_compiling()
         compiling, self._compiling = self._compiling, False
         return self._update_all(factor, compiling)
 

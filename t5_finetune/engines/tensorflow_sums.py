@@ -36,13 +36,6 @@ def _view(memory: Tensor, shape: tuple[int, ...], dtype: Any) -> Tensor:
     return tf.reshape(tf.reshape(tf.bitcast(memory, dtype), (-1,))[: math.prod(shape)], shape)
 
 
-def give_up(variables: Sequence[Any]) -> None:
-    """Free their memory. Graphs that were traced with the variables may keep those."""
-    for variable in variables:
-        with tf.device(variable.device):
-            variable.assign(nothing(variable.dtype), read_value=False)
-
-
 class Sums:
     """A bucket is one sum in its own shape, or several joined end to end. A lone replica joins nothing."""
 
@@ -58,28 +51,32 @@ class Sums:
         self._groups = in_groups(self._sizes, BUCKET_VALUES if replicas.in_sync > 1 else 0)
         self.shapes = [self._bucket_shape(group) for group in self._groups]
         self._dtypes = [tf.as_dtype(dtypes[group[0]]) for group in self._groups]
-        self.buckets = [self.zeros(replica) for replica in range(len(replicas.devices))]  # each one's variables
+        self.buckets: list[list[Any]] = []  # for each replica, its variables
+        for device in replicas.devices:
+            with tf.device(device):
+                self.buckets.append([tf.Variable(nothing(kind), shape=tf.TensorShape(None)) for kind in self._dtypes])
+        for replica in range(len(replicas.devices)):
+            self._allocate(replica)
 
     def _bucket_shape(self, group: list[int]) -> tuple[int, ...]:
         if len(group) == 1:
             return self._shapes[group[0]]
         return (-(-sum(self._sizes[place] for place in group) // _ALIGNMENT) * _ALIGNMENT,)
 
-    def zeros(self, replica: int = 0) -> list[Any]:
-        """New variables for one replica's sums."""
+    def _allocate(self, replica: int) -> None:
         with tf.device(self._replicas.devices[replica]):
-            variables = [tf.Variable(nothing(dtype), shape=tf.TensorShape(None)) for dtype in self._dtypes]
-        self._allocate(variables)
-        return variables
-
-    def _allocate(self, variables: Sequence[Any]) -> None:
-        for variable, shape in zip(variables, self.shapes, strict=True):
-            with tf.device(variable.device):
+            for variable, shape in zip(self.buckets[replica], self.shapes, strict=True):
                 variable.assign(np.zeros(shape, variable.dtype.as_numpy_dtype), read_value=False)
 
     def release(self) -> None:
-        for variables in self.buckets:
-            give_up(variables)
+        """For good. Graphs that were traced with the variables may keep them."""
+        for replica in range(len(self.buckets)):
+            self._release(replica)
+
+    def _release(self, replica: int) -> None:
+        with tf.device(self._replicas.devices[replica]):
+            for variable in self.buckets[replica]:
+                variable.assign(nothing(variable.dtype), read_value=False)
 
     @property
     def bytes_on_a_replica(self) -> int:
@@ -131,7 +128,7 @@ class Sums:
         try:
             with tf.device(self._replicas.devices[replica]):
                 spare = tf.raw_ops.Empty(shape=[BUCKET_VALUES], dtype=tf.float32, init=False)
-                give_up(self.buckets[replica])
+                self._release(replica)
                 for group, shape, variable in zip(self._groups, self.shapes, self.buckets[replica], strict=True):
                     is_a_gradient = len(group) == 1 and group[0] < len(self._names)
                     memory = weights[self._names[group[0]]].read_value() if is_a_gradient else spare
@@ -141,10 +138,10 @@ class Sums:
             yield
         finally:
             # In this order the sums come to lie beside the weights, and the free memory stays in one piece.
-            give_up(self.buckets[replica])
+            self._release(replica)
             spare = None
             held.clear()
-            self._allocate(self.buckets[replica])
+            self._allocate(replica)
 
 
 def abandon(variables: object) -> None:

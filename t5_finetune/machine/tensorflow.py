@@ -21,7 +21,7 @@ from t5_finetune.workers import default_workers
 
 # Any use of TensorFlow, such as making a dataset, fixes the device list, so logical CPUs are set aside beforehand.
 _SPARE_CPUS = 8
-_LEAST_THREADS = 6
+_LEAST_THREADS = 4
 
 
 @contextmanager

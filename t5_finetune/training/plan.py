@@ -58,8 +58,7 @@ def plan_passes(workload: Workload, needs: MemoryNeeds, stepper: Stepper) -> Pla
         nonlocal correction
         try:
             stepper.plan_sums(needs.with_passes(planner.accumulate).sums_dtype, planner.accumulate)
-            if room(planner) - 2 * needs.pass_bytes(planner.shapes[-1]) > max(needs.held_bytes()):
-                stepper.compile_ahead(empty_batch(planner.shapes[-1], needs.config))
+            stepper.compile_ahead(empty_batch(planner.shapes[-1], needs.config))
             if engine.on_gpu:  # the CPU has no failure that could be survived
                 stepper.check_memory([empty_batch(shape, needs.config) for shape in reversed(planner.shapes)])
         except OutOfMemory as error:
