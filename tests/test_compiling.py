@@ -1,5 +1,6 @@
 """What is compiled, how often, and when."""
 
+import os
 import re
 from dataclasses import replace
 
@@ -72,6 +73,9 @@ def test_a_large_task_of_short_texts_gets_a_loss_program_of_its_own():
 
 @pytest.mark.slow
 def test_a_layer_adds_few_kernels_that_differ_from_those_of_the_others():
+    if os.environ["KERAS_BACKEND"] == "jax":
+        pytest.skip("the CPU compiler of JAX 0.10 drops barriers before it fuses")
+
     def distinct_kernels(layers):
         text = text_of_a_pass(placed(small_checkpoint(encoder_layers=layers, decoder_layers=layers), train=True))
         bodies = re.findall(r"^%fused_comp.*?\n(.*?)^}", text, re.MULTILINE | re.DOTALL)
