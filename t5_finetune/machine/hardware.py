@@ -44,6 +44,12 @@ def reuse_freed_memory() -> None:
             ctypes.CDLL(None).mallopt(parameter, value)
 
 
+def give_back_freed_memory() -> None:
+    """After compiling, which leaves hundreds of megabytes in small blocks that nothing will ask for again."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def default_xla_flag(name: str, value: str) -> None:
     """Set a flag, unless the user has. XLA reads its flags once, when it starts."""
     flags = os.environ.get("XLA_FLAGS", "")

@@ -16,7 +16,7 @@ from t5_finetune.feed.examples import lengths_of
 from t5_finetune.feed.layout import empty_batch
 from t5_finetune.feed.planner import Planner, Workload, padded_lengths, round_up
 from t5_finetune.feed.updates import Update
-from t5_finetune.machine.hardware import float8_products
+from t5_finetune.machine.hardware import float8_products, give_back_freed_memory
 from t5_finetune.model.batch import Batch, Tensor
 from t5_finetune.model.objective import Objective
 from t5_finetune.training.attention_check import use_fused_attention
@@ -169,6 +169,7 @@ class Trainer:
         seconds = started.seconds + time.perf_counter() - waiting_since
         if self._transfer_seconds is None:  # the first update, after which there is always a pause
             self._describe(metrics, started.tokens)
+            give_back_freed_memory()
             moves = len(started.tokens) * self._workers > 1 or self._needs.settings.offload
             self._transfer_seconds = self.stepper.transfer_seconds() if moves else 0.0
         self._check_finite(started.step, metrics)
