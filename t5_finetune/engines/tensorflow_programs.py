@@ -7,6 +7,8 @@ the variable's back. So state is in variables on the CPU, where copying is slow,
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from t5_finetune.engines.base import Held, OutOfMemory, Tree, Variables
 from t5_finetune.engines.tensorflow_replicas import Replicas, on_the_host, reporting_memory
 from t5_finetune.engines.tensorflow_sums import abandon
@@ -23,7 +25,8 @@ def _with_leaves(tree: Tree, leaves: Sequence[Any]) -> Tree:
 
 
 def _arrays(tree: Tree) -> Tree:
-    return _with_leaves(tree, [leaf.numpy() for leaf in _leaves(tree)])
+    """On the CPU they share the tensors' memory."""
+    return _with_leaves(tree, [np.asarray(read(leaf)) for leaf in _leaves(tree)])
 
 
 class _OnReplicas:
