@@ -9,15 +9,7 @@ from t5_finetune.decoding.guessing import WIDTHS, tokens_per_step
 from t5_finetune.decoding.memory import generation_bytes
 from t5_finetune.decoding.request import Request
 from t5_finetune.decoding.runtime import Runtime
-from t5_finetune.decoding.shapes import (
-    BatchShape,
-    ShapeChooser,
-    power_of_two,
-    rounded_up,
-    source_pages,
-    target_page,
-    target_pages,
-)
+from t5_finetune.decoding.shapes import BatchShape, ShapeChooser, power_of_two, rounded_up, source_pages, target_pages
 
 _USUAL_OUTPUT = 64  # tokens that a row gets room for, until it shows that it needs more
 _USUAL_STEPS = 16  # that a waiting text is expected to take, at the least
@@ -87,7 +79,7 @@ class Sizing:
         @cache
         def held(shape: BatchShape) -> int:
             reached = np.minimum(positions + shape.steps_of(steps) * shape.width, limits)
-            targets = -(-reached // target_page(self._beams))
+            targets = np.array([target_pages(position, self._beams) for position in reached.tolist()])
             fit = (limits <= shape.length) & (sources <= shape.source_pages) & (targets <= shape.target_pages)
             fit &= sources.cumsum() <= replicas * shape.source_pages
             fit &= targets.cumsum() <= replicas * shape.target_pages
